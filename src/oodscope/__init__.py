@@ -1,0 +1,53 @@
+"""Know when not to trust a PyTorch classifier: calibrated known / shifted / novel verdicts."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from oodscope.detectors import Detector as Detector
+    from oodscope.detectors import Needs as Needs
+    from oodscope.detectors import detector as detector
+    from oodscope.detectors import fit_together as fit_together
+    from oodscope.errors import OodscopeError as OodscopeError
+    from oodscope.evaluation.evaluate import evaluate as evaluate
+    from oodscope.features import Features as Features
+    from oodscope.guard.findings import Findings as Findings
+    from oodscope.guard.fitting import fit as fit
+    from oodscope.guard.guard import Guard as Guard
+    from oodscope.guard.guard import load as load
+    from oodscope.metrics.mistakes import evaluate_confidence as evaluate_confidence
+    from oodscope.metrics.ranking import evaluate_scores as evaluate_scores
+    from oodscope.models.normalize import Normalize as Normalize
+    from oodscope.models.observing import extract as extract
+
+# Names are imported on first use, because importing torch takes seconds and `--help` should not.
+_HOMES = {
+    "Detector": "detectors",
+    "Features": "features",
+    "Findings": "guard.findings",
+    "Guard": "guard.guard",
+    "Needs": "detectors",
+    "Normalize": "models.normalize",
+    "OodscopeError": "errors",
+    "detector": "detectors",
+    "evaluate": "evaluation.evaluate",
+    "evaluate_confidence": "metrics.mistakes",
+    "evaluate_scores": "metrics.ranking",
+    "extract": "models.observing",
+    "fit": "guard.fitting",
+    "fit_together": "detectors",
+    "load": "guard.guard",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> object:
+    if name == "__version__":
+        return import_module("importlib.metadata").version(__name__)
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

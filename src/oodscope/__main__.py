@@ -1,0 +1,3 @@
+from oodscope.cli import main
+
+main()

@@ -1,0 +1,93 @@
+"""Small operations on tensors and arrays that every layer needs."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from oodscope.errors import OodscopeError
+
+Array: TypeAlias = NDArray[Any]
+
+
+def as_tensor(values: Any, what: str) -> Tensor:
+    """Numbers as a tensor, sharing their memory where torch can."""
+    if isinstance(values, Tensor):
+        return values.detach()
+    try:
+        array = np.asarray(values)
+        return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
+    except (TypeError, ValueError) as error:
+        raise OodscopeError(
+            f"{what} must be a tensor or a rectangular array of numbers, not this {type(values).__name__}."
+        ) from error
+
+
+def as_array(values: Any) -> Array:
+    """A tensor from any device, or any array-like, as a NumPy array."""
+    if isinstance(values, Tensor):
+        return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
+    return np.asarray(values)
+
+
+def as_labels(values: Any) -> Array:
+    """One class label a row, as int64 numbers or as strings."""
+    labels = as_array(values)
+    if labels.ndim == 2 and labels.shape[1] == 1:
+        labels = labels[:, 0]
+    if labels.ndim != 1:
+        raise OodscopeError(
+            f"Labels have shape {labels.shape}; give one class number or name a row "
+            "(for one-hot labels, take the argmax)."
+        )
+    if labels.dtype == object:
+        if any(label is None or label != label for label in labels):
+            raise OodscopeError("Some labels are missing (None or NaN). Label those rows or drop them.")
+        labels = np.array(labels.tolist())
+    if labels.dtype.kind not in "biuf":
+        return labels.astype(str)
+    if labels.dtype.kind == "f" and not (np.isfinite(labels) & (labels == labels.round())).all():
+        raise OodscopeError("Some labels are fractions, NaN or infinite. Give class numbers or names.")
+    return labels.astype(np.int64)
+
+
+def widen(values: Tensor) -> Tensor:
+    """At least float32: sums of squares overflow in half precision."""
+    return values if values.dtype == torch.float64 else values.float()
+
+
+def finite_rows(values: Tensor) -> Tensor:
+    """Which rows are free of NaN and infinity."""
+    rows = values.flatten(1)
+    finite = rows.sum(dim=1).isfinite()
+    # The sum is much faster than testing each entry, but it can also overflow.
+    return finite if finite.all() else rows.isfinite().all(dim=1)
+
+
+def unit_rows(rows: Tensor) -> Tensor:
+    """Each row divided by its length; a row of zeros stays zero."""
+    lengths: Tensor = torch.linalg.vector_norm(rows, dim=1, keepdim=True)
+    return rows / lengths.clamp_min(torch.finfo(rows.dtype).tiny)
+
+
+def channel_statistics(maps: Tensor) -> Tensor:
+    """N×C×... maps as N×2C: each channel's mean, then its deviation. A 1×1 map gives the means alone."""
+    values = maps.reshape(*maps.shape[:2], -1)
+    wide = torch.promote_types(values.dtype, torch.float32)
+    if values.shape[2] == 1:
+        return values[:, :, 0].to(wide, copy=True)
+    # Two plain reductions take a tenth of the time of `torch.var_mean` on a CPU.
+    mean = values.mean(dim=2, dtype=wide)
+    mean_square = torch.linalg.vector_norm(values, dim=2, dtype=wide).square() / values.shape[2]
+    return torch.cat([mean, ((mean_square - mean.square()).clamp_min(0) + 1e-6).sqrt()], dim=1)
+
+
+@contextmanager
+def full_precision() -> Iterator[None]:
+    """Shield statistics and scores from a caller's autocast, which is meant for the model."""
+    with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+        yield

@@ -1,0 +1,253 @@
+"""The detector contract and the registry."""
+
+import dataclasses
+import inspect
+import math
+from collections.abc import Callable, Iterable, Sequence
+from numbers import Integral, Real
+from typing import Any, ClassVar, Protocol, Self, cast, dataclass_transform
+
+import torch
+from torch import Tensor
+
+from oodscope import storage
+from oodscope.arrays import full_precision
+from oodscope.errors import OodscopeError
+from oodscope.features import Features, Needs
+from oodscope.stats.summary import Request, Summariser, Summary
+
+REGISTRY: dict[str, type["Detector"]] = {}
+CHUNK_VALUES = 2**24  # of the widest part, scored at once
+
+
+class Supplied(Protocol):
+    """`Features` as `_score` sees them: the parts that the detector needs are there."""
+
+    @property
+    def logits(self) -> Tensor: ...
+    @property
+    def embedding(self) -> Tensor: ...
+    @property
+    def style(self) -> Tensor: ...
+
+
+def fitted(*, init: bool = False) -> Any:
+    """Declare a tensor that `_fit` sets. It is saved, loaded and moved with the detector."""
+    return dataclasses.field(init=init, repr=False, default=None, metadata={"fitted": True})
+
+
+@dataclass_transform(kw_only_default=True, eq_default=False, field_specifiers=(fitted,))
+class Detector:
+    """A score that is larger for inputs unlike the training data.
+
+    A subclass gives its name and needs as class arguments, its options and fitted tensors as fields, and
+    implements `_score`. One that learns also implements `requests` and `_fit`.
+    """
+
+    name: ClassVar[str]
+    needs: ClassVar[Needs]
+
+    def __init_subclass__(cls, name: str | None = None, needs: Needs | None = None) -> None:
+        dataclasses.dataclass(cls, kw_only=True, eq=False)
+        if needs is not None:
+            cls.needs = needs
+        if name is not None:
+            if REGISTRY.get(name, cls).__module__ != cls.__module__:
+                raise OodscopeError(f"A detector is already named `{name}`. Choose another name.")
+            cls.name = name
+            REGISTRY[name] = cls
+
+    def __post_init__(self) -> None:
+        self.members: list[Detector] = []  # the detectors that this one is built from
+        self._widths: dict[str, int] | None = None
+        self._check_options()
+
+    def _check_options(self) -> None:
+        """Raise if an option is out of range."""
+
+    def needs_of(self, available: Needs) -> Needs:
+        """What this detector reads, from features that have the `available` parts."""
+        return self.needs
+
+    def requests(self, available: Needs) -> list[Request]:
+        """The statistics of the training data that `_fit` reads."""
+        return []
+
+    def _fit(self, summary: Summary) -> None:
+        """Set the fitted tensors."""
+
+    def _score(self, features: Supplied) -> Tensor:
+        raise NotImplementedError
+
+    def tune(self, unseen: Features) -> None:
+        """Adjust to ordinary rows that the model never saw. A guard sets rows aside if this is overridden."""
+
+    def rows_held(self) -> int:
+        """How many feature rows of the training data the fitted detector keeps, and so shares when saved."""
+        return sum(member.rows_held() for member in self.members)
+
+    def fit(self, features: Features) -> Self:
+        """Learn from in-distribution features, and return this detector."""
+        fit_together([self], features)
+        return self
+
+    @torch.no_grad()
+    def score(self, features: Features) -> Tensor:
+        """One score a row, larger for out-of-distribution inputs, on the features' device."""
+        self._require_fitted()
+        features = self._readable(features)
+        home = next(iter(features.matrices().values())).device
+        if (state := next(iter(self.tensors().values()), None)) is not None:
+            features = features.to(state.device, state.dtype)
+        step = max(1, CHUNK_VALUES // max(features.widths.values()))
+        with full_precision():
+            chunks = features.split(step) if len(features) > step else [features]
+            return torch.cat([self._score(cast(Supplied, chunk)) for chunk in chunks]).to(home)
+
+    def _readable(self, features: Features) -> Features:
+        """The parts that this detector reads, checked against those it was fitted on."""
+        _require_features(features)
+        if self._widths is None:
+            self.require(features.parts)
+            return features.only(self.needs)
+        return features.matching(self._widths, f"`{self.name}` detector")
+
+    def require(self, available: Needs) -> None:
+        if missing := self.needs_of(available) & ~available:
+            remedy = (
+                "It runs the model again: use it through oodscope.fit, with a model and raw inputs."
+                if Needs.GRADIENTS in missing
+                else "Add that to the features, or choose a detector that does without."
+            )
+            raise OodscopeError(f"The `{self.name}` detector needs {missing}, which is missing. {remedy}")
+
+    def learn(self, summary: Summary) -> Self:
+        """Fit from statistics that meet this detector's `requests`."""
+        needed = summary.example.only(self.needs_of(summary.example.parts))
+        self._widths = None
+        with torch.no_grad(), full_precision():
+            self._fit(summary)
+        like = next(iter(needed.matrices().values()))
+        self._widths = needed.widths
+        return self.to(like.device, like.dtype)
+
+    def _require_fitted(self) -> None:
+        if self._widths is None and self._fields(fitted=True):
+            raise OodscopeError(f"The `{self.name}` detector is not fitted yet. Call fit(features) first.")
+
+    @classmethod
+    def _fields(cls, fitted: bool) -> list[str]:
+        fields = dataclasses.fields(cast(Any, cls))
+        return [field.name for field in fields if field.metadata.get("fitted", False) == fitted]
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self._fields(fitted=False)}
+
+    def tensors(self) -> storage.Tensors:
+        return {name: getattr(self, name) for name in self._fields(fitted=True)}
+
+    def to(self, device: torch.device | str, dtype: torch.dtype | None = None) -> Self:
+        """Move the fitted tensors; scoring happens where they are."""
+        if self._widths is not None:
+            for name, tensor in self.tensors().items():
+                setattr(self, name, tensor.to(device, dtype).contiguous())
+        for member in self.members:
+            member.to(device, dtype)
+        return self
+
+    def export(self) -> tuple[storage.Json, storage.Tensors]:
+        self._require_fitted()
+        if REGISTRY.get(getattr(self, "name", "")) is not type(self):
+            raise OodscopeError(f"To be saved, {type(self).__name__} needs a name of its own: give it name=.")
+        members, tensors = [], self.tensors()
+        for index, member in enumerate(self.members):
+            content, member_tensors = member.export()
+            members.append(content)
+            tensors |= storage.nest(str(index), member_tensors)
+        return {"name": self.name, "options": self.options, "widths": self._widths, "members": members}, tensors
+
+    @staticmethod
+    def restore(content: storage.Json, tensors: storage.Tensors) -> "Detector":
+        restored = detector(content["name"], **content["options"])
+        for name in restored._fields(fitted=True):
+            setattr(restored, name, tensors[name])
+        restored._widths = content["widths"]
+        restored.members = [
+            Detector.restore(member, storage.unnest(str(index), tensors))
+            for index, member in enumerate(content["members"])
+        ]
+        return restored
+
+    def save(self, path: storage.PathLike) -> None:
+        storage.write_tensors(path, "detector", *self.export())
+
+    @staticmethod
+    def load(path: storage.PathLike) -> "Detector":
+        """Open a saved detector, on the CPU."""
+        with storage.reading_tensors(path, "detector") as (content, tensors):
+            return Detector.restore(content, tensors)
+
+    def _require_number(self, option: str, least: float, most: float = math.inf, whole: bool = False) -> None:
+        """Check an option, unless it is None and that is its default; store it as a plain number."""
+        value = getattr(self, option)
+        if value is None and getattr(type(self), option) is None:
+            return
+        if not (isinstance(value, Integral if whole else Real) and least <= float(value) <= most):
+            bounds = f"from {least:g} to {most:g}" if most < math.inf else f"of at least {least:g}"
+            kind = "whole number" if whole else "number"
+            raise OodscopeError(f"`{option}` of `{self.name}` must be a {kind} {bounds}, not {value!r}.")
+        setattr(self, option, int(float(value)) if whole else float(value))
+
+
+class ModelDetector(Detector, needs=Needs.LOGITS | Needs.GRADIENTS):
+    """A detector that runs the model again. It implements `score_inputs`, and is used through a guard."""
+
+    def score_inputs(self, inputs: Tensor, logits_of: Callable[[Tensor], Tensor]) -> Tensor:
+        """Score raw inputs. `logits_of` applies the preprocessing and the model, and is differentiable."""
+        raise NotImplementedError
+
+    def score(self, features: Features) -> Tensor:
+        self.require(Needs.LOGITS)
+        raise AssertionError("stored features never have gradients")
+
+
+def detector(name: str, **options: Any) -> Detector:
+    """The detector of that name, not yet fitted. `oodscope detectors` lists the names and options."""
+    kind = REGISTRY.get(str(name).lower().replace("_", "-"))
+    if kind is None:
+        raise OodscopeError(f"There is no detector `{name}`. Choose from: {', '.join(sorted(REGISTRY))}.")
+    known = inspect.signature(kind).parameters
+    if unknown := [option for option in options if option not in known]:
+        raise OodscopeError(
+            f"The `{kind.name}` detector has no option `{unknown[0]}`. Its options: {', '.join(known) or 'none'}."
+        )
+    return kind(**options)
+
+
+def fit_together(detectors: Sequence[Detector], features: Features) -> None:
+    """Fit several detectors in one pass over the features, computing each shared statistic once."""
+    _require_features(features)
+    summariser = summariser_for(detectors, features.parts)
+    if not (finite := features.finite()).all():
+        raise OodscopeError(
+            f"Row {int((~finite).nonzero()[0])} of the features holds NaN or infinity. Mend or remove such rows."
+        )
+    summariser.update(features)
+    summary = summariser.finish()
+    for each in detectors:
+        each.learn(summary)
+
+
+def summariser_for(detectors: Sequence[Detector], available: Needs, also: Iterable[Request] = ()) -> Summariser:
+    for each in detectors:
+        each.require(available)
+    return Summariser([*also, *(request for each in detectors for request in each.requests(available))])
+
+
+def _require_features(features: object) -> None:
+    if not isinstance(features, Features):
+        raise OodscopeError(
+            f"A detector takes Features, not a {type(features).__name__}. "
+            "Wrap arrays as Features(embedding=...) or Features(logits=...)."
+        )

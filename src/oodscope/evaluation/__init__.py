@@ -1,0 +1,1 @@
+"""The classic and full-spectrum protocols, and the evaluation of a guard."""

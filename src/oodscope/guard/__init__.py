@@ -1,0 +1,1 @@
+"""Fitting, calibrating, saving and running a guard."""

@@ -1,0 +1,108 @@
+"""The calibrated half of a guard: from scores to p-values, confidence and verdicts."""
+
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from oodscope.arrays import Array, as_array
+from oodscope.guard.classes import Classes, require_agreement
+from oodscope.guard.confidence import Confidence
+from oodscope.guard.conformal import Conformal, Promise
+from oodscope.guard.holdout import Holdout
+from oodscope.guard.scorer import Scorer
+from oodscope.models.extractor import Extractor
+from oodscope.storage import Json, Tensors
+
+ROW_ARRAYS = ("scores", "shift_scores", "predictions", "truth")
+
+
+@dataclass(frozen=True, eq=False)
+class Calibration:
+    """What the guard saw on each holdout row that sets its thresholds."""
+
+    promise: Promise
+    confidence: Confidence | None
+    """None until the guard has seen a holdout with labels."""
+    scores: Array
+    shift_scores: Array | None
+    predictions: Array
+    truth: Array | None
+
+    @classmethod
+    def on(
+        cls,
+        holdout: Holdout,
+        scorer: Scorer,
+        extractor: Extractor | None,
+        classes: Classes,
+        promise: Promise,
+        confidence: Confidence | None = None,
+    ) -> Self:
+        """A holdout without labels keeps the `confidence` given."""
+        logits = scorer.logits(holdout.features)
+        predictions = predictions_from(logits, len(holdout))
+        truth = None
+        if logits is not None and holdout.labels is not None:
+            truth = classes.encode(holdout.labels, "holdout")
+            if scorer.stand_in is None:
+                require_agreement(classes, truth, predictions)
+            confidence = Confidence.fit(logits, torch.from_numpy(truth))
+        scores, shift_scores = scorer.holdout_novelty(holdout, extractor), scorer.shift(holdout.features)
+        return cls(promise, confidence, scores, shift_scores, predictions, truth).promising(promise, classes)
+
+    def promising(self, promise: Promise, classes: Classes) -> Self:
+        """The same rows under another promise, if there are enough of them."""
+        promise.require_rows(len(self.scores))
+        answered = self.predictions[self.predictions >= 0]
+        counts = np.bincount(answered, minlength=len(classes.names))
+        present = np.unique(answered if self.truth is None else self.truth)
+        promise.require_rows_per_class({classes.names[index]: int(counts[index]) for index in present})
+        return replace(self, promise=promise)
+
+    @cached_property
+    def _novelty(self) -> Conformal:
+        return Conformal(self.scores, self.predictions, self.promise)
+
+    @cached_property
+    def _shift(self) -> Conformal | None:
+        return None if self.shift_scores is None else Conformal(self.shift_scores, self.predictions, self.promise)
+
+    @property
+    def thresholds(self) -> tuple[float | None, float | None]:
+        """Of the novelty score and of the style score, where there is a single one."""
+        return self._novelty.threshold, None if self._shift is None else self._shift.threshold
+
+    def judge(self, scores: Array, shift_scores: Array | None, predictions: Array) -> tuple[Array, Array, Array]:
+        """The p-values for novelty and for style, and the verdicts."""
+        p_values = self._novelty.p_values(scores, predictions)
+        shift_p_values = np.full(len(scores), np.nan)
+        if self._shift is not None and shift_scores is not None:
+            shift_p_values = self._shift.p_values(shift_scores, predictions)
+        rate = self.promise.false_alarm
+        verdicts = np.where(p_values <= rate, "novel", np.where(shift_p_values <= rate, "shifted", "known"))
+        return p_values, shift_p_values, verdicts
+
+    def export(self) -> tuple[Json, Tensors]:
+        arrays = {name: getattr(self, name) for name in ROW_ARRAYS}
+        content = {"promise": asdict(self.promise), "confidence": self.confidence and asdict(self.confidence)}
+        return content, {name: torch.from_numpy(rows) for name, rows in arrays.items() if rows is not None}
+
+    @classmethod
+    def restore(cls, content: Json, tensors: Tensors) -> Self:
+        arrays = {name: tensor.numpy() for name, tensor in tensors.items()}
+        return cls(
+            Promise(**content["promise"]),
+            content["confidence"] and Confidence(**content["confidence"]),
+            arrays["scores"],
+            arrays.get("shift_scores"),
+            arrays["predictions"],
+            arrays.get("truth"),
+        )
+
+
+def predictions_from(logits: Tensor | None, rows: int) -> Array:
+    return np.full(rows, -1) if logits is None else as_array(logits.argmax(dim=1))

@@ -1,0 +1,120 @@
+"""Conformal p-values (Bates et al., arXiv:2104.08279) and the promise that they keep."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from numbers import Real
+
+import numpy as np
+
+from oodscope.arrays import Array
+from oodscope.errors import OodscopeError, listing
+
+TIE_MARGIN = 1e-4
+
+
+@dataclass(frozen=True)
+class Promise:
+    false_alarm: float = 0.05
+    assurance: float | None = None
+    """The chance that the rate holds for this very holdout. None: it holds on average over holdouts."""
+    per_class: bool = False
+
+    def __post_init__(self) -> None:
+        for name, example in (("false_alarm", "0.05 for 5%"), ("assurance", "0.95 for 95%")):
+            value = getattr(self, name)
+            if value is None and name == "assurance":
+                continue
+            if not (isinstance(value, Real) and 1e-9 < float(value) < 1):
+                raise OodscopeError(f"{name} must lie between 0 and 1, such as {example}, not {value!r}.")
+            object.__setattr__(self, name, float(value))
+        object.__setattr__(self, "per_class", bool(self.per_class))
+
+    def p_values(self, rows: int) -> Array:
+        """The p-value of a score that 0, 1, ..., `rows` calibration scores reach."""
+        ranks = np.arange(1, rows + 2)
+        if self.assurance is None:
+            return ranks / (rows + 1)
+        from scipy.special import betaincinv  # slow to import, and rarely needed
+
+        # Flagging up to rank j has a false-alarm rate of law Beta(j, n + 1 − j); report its upper quantile.
+        return np.append(betaincinv(ranks[:-1], rows + 1 - ranks[:-1], self.assurance), 1.0)
+
+    def ranks_flagged(self, rows: int) -> int:
+        return int((self.p_values(rows) <= self.false_alarm).sum())
+
+    @property
+    def rows_needed(self) -> int:
+        """With fewer, no input could ever be flagged."""
+        if self.assurance is None:
+            return math.ceil(1 / self.false_alarm - 1 - 1e-9)
+        return math.ceil(math.log(1 - self.assurance) / math.log1p(-self.false_alarm))
+
+    def require_rows(self, rows: int, detail: str = "") -> None:
+        if rows < self.rows_needed:
+            raise OodscopeError(
+                f"The holdout is too small: it has {rows} rows{detail}, but {self} needs at least "
+                f"{self.rows_needed}. Give more rows, or allow a higher rate."
+            )
+
+    def require_rows_per_class(self, rows_by_class: dict[str, int]) -> None:
+        short = [f"{name} ({rows})" for name, rows in rows_by_class.items() if rows < self.rows_needed]
+        if self.per_class and short:
+            raise OodscopeError(
+                f"The holdout is too small for thresholds per class: {self} needs at least {self.rows_needed} "
+                f"rows predicted as each class, and these have fewer: {listing(short)}. Give more rows of "
+                "them, allow a higher rate, or use one threshold for all."
+            )
+
+    def __str__(self) -> str:
+        assured = "" if self.assurance is None else f" with {self.assurance * 100:g}% assurance"
+        return f"a false-alarm rate of {self.false_alarm * 100:g}%{assured}"
+
+
+@dataclass(frozen=True, eq=False)
+class Conformal:
+    """The scores of ordinary rows that took no part in fitting, and the classes predicted for them."""
+
+    scores: Array
+    predictions: Array
+    promise: Promise
+
+    def p_values(self, scores: Array, predictions: Array) -> Array:
+        p_values = self._pooled(scores)
+        if self.promise.per_class:
+            for predicted in self._by_class.keys() & set(predictions.tolist()):
+                rows = predictions == predicted
+                p_values[rows] = self._by_class[predicted](scores[rows])
+        return p_values
+
+    @property
+    def threshold(self) -> float | None:
+        """The score above which an input is flagged; None if that depends on its class."""
+        if self.promise.per_class:
+            return None
+        return float(self._pooled.ascending[-self.promise.ranks_flagged(len(self.scores))])
+
+    @cached_property
+    def _pooled(self) -> "_Ranking":
+        return _Ranking(self.scores, self.promise)
+
+    @cached_property
+    def _by_class(self) -> dict[int, "_Ranking"]:
+        """A class that the holdout lacks has no threshold of its own, and uses the pooled one."""
+        classes, counts = np.unique(self.predictions, return_counts=True)
+        enough = classes[counts >= self.promise.rows_needed].tolist()
+        return {each: _Ranking(self.scores[self.predictions == each], self.promise) for each in enough}
+
+
+class _Ranking:
+    def __init__(self, scores: Array, promise: Promise) -> None:
+        # A score shared by many rows is a repeated input. In another batch that input may score a hair
+        # higher and so outrank all of its copies, unless they are lifted above rounding.
+        values, counts = np.unique(scores, return_counts=True)
+        margins = TIE_MARGIN * (np.abs(values) + np.median(np.abs(values)))
+        self.ascending = np.sort(np.repeat(values + np.where(counts > 2, margins, 0), counts))
+        self._p_values = promise.p_values(len(scores))
+
+    def __call__(self, scores: Array) -> Array:
+        reaching = len(self.ascending) - np.searchsorted(self.ascending, scores, side="left")
+        return self._p_values[reaching]

@@ -1,0 +1,97 @@
+"""The table that says what a fitted guard uses and what it promises."""
+
+import numpy as np
+
+from oodscope.detectors import Detector
+from oodscope.errors import listing
+from oodscope.guard.attachment import Attachment
+from oodscope.guard.calibration import Calibration
+from oodscope.guard.classes import Classes
+from oodscope.guard.scorer import Scorer
+from oodscope.report.tables import Table
+
+
+def describe(
+    scorer: Scorer, calibration: Calibration, classes: Classes, attachment: Attachment | None, training_rows: int
+) -> Table:
+    anatomy = None if attachment is None else attachment.anatomy
+    rows = {
+        "Model": _model(scorer, attachment),
+        "Classes": f"{len(classes.names)}: {listing(classes.names)}" if classes.names else "none",
+        "Novelty": _detector(scorer.detector),
+        "Embedding": _signal(scorer, "embedding", anatomy and anatomy.embedding) or "not used",
+        "Style": _signal(scorer, "layers", anatomy and anatomy.style)
+        or "no style signal, so no input is ever called shifted",
+        "Rows": f"{training_rows:,} fitted the detector; {len(calibration.scores):,} others set the thresholds",
+        "Promise": _promise(calibration),
+        "Holdout": _holdout(calibration, classes),
+        "Confidence": _confidence(calibration, classes),
+        "File holds": _held(scorer),
+    }
+    return Table("Guard", (), [(name, text) for name, text in rows.items() if text], text_columns=2)
+
+
+def _model(scorer: Scorer, attachment: Attachment | None) -> str:
+    if attachment is None:
+        stand_in = "" if scorer.stand_in is None else "; the nearest class Gaussian predicts"
+        return f"none (stored features){stand_in}"
+    shape = "×".join("any" if length is None else str(length) for length in attachment.input_shape)
+    step = attachment.preprocess
+    after = ", after Normalize" if isinstance(step, dict) else ", after a preprocessing function"
+    return f"fingerprint {attachment.weights[:12]}; takes inputs of {shape}{after if step else ''}"
+
+
+def _detector(detector: Detector) -> str:
+    options = ", ".join(f"{name}={value}" for name, value in detector.options.items() if value is not None)
+    members = ", ".join(_detector(member) for member in detector.members)
+    return detector.name + (f" ({options})" if options else "") + (f", fusing {members}" if members else "")
+
+
+def _signal(scorer: Scorer, part: str, place: object) -> str:
+    widths = [width for name, width in scorer.widths.items() if name.startswith(part)]
+    return f"{widths[0]} numbers from {place or 'the stored features'}" if widths else ""
+
+
+def _promise(calibration: Calibration) -> str:
+    from scipy.special import betaincinv  # slow to import, and not needed for checking
+
+    promise, rows = calibration.promise, len(calibration.scores)
+    scope = " within each predicted class" if promise.per_class else ""
+    shifted = "" if calibration.shift_scores is None else ", and at most as many again shifted"
+    text = f"at most {promise.false_alarm * 100:g}% of fresh ordinary inputs{scope} are called novel{shifted}"
+    if promise.assurance is not None:
+        return f"{text}, with {promise.assurance * 100:g}% confidence"
+    if promise.per_class:
+        return f"{text}, on average over holdouts"
+    flagged = promise.ranks_flagged(rows)
+    low, high = betaincinv(flagged, rows + 1 - flagged, [0.05, 0.95])
+    return f"{text}, on average over holdouts; nine in ten holdouts of this size give {low:.1%} to {high:.1%}"
+
+
+def _holdout(calibration: Calibration, classes: Classes) -> str:
+    """The accuracy, and the class that is flagged most, which an overall rate can hide."""
+    if calibration.truth is None:
+        return ""
+    _, _, verdicts = calibration.judge(calibration.scores, None, calibration.predictions)
+    sizes = np.bincount(calibration.truth)
+    flagged = np.bincount(calibration.truth, verdicts == "novel")
+    worst = int(np.argmax(flagged / (sizes + 1)))
+    accuracy = (calibration.truth == calibration.predictions).mean()
+    return (
+        f"accuracy {accuracy:.1%}; the class most often called novel is {classes.names[worst]} "
+        f"({flagged[worst]:.0f} of {sizes[worst]})"
+    )
+
+
+def _confidence(calibration: Calibration, classes: Classes) -> str:
+    if not classes.names:
+        return "none: without logits or labels there are no predictions"
+    if calibration.confidence is None:
+        return "NOT calibrated (plain softmax), as the holdout had no labels"
+    return f"calibrated on the holdout (temperature {calibration.confidence.temperature:.3g})"
+
+
+def _held(scorer: Scorer) -> str:
+    rows = scorer.detector.rows_held()
+    sample = f"a sample of {rows:,} training feature rows, " if rows else ""
+    return f"{sample}statistics, scores and row hashes; no inputs, paths or code"

@@ -1,0 +1,1 @@
+"""Ranking, calibration and risk metrics, with intervals."""

@@ -1,0 +1,1 @@
+"""Opening a model, tapping its layers, and the reference networks."""

@@ -1,0 +1,98 @@
+"""Running someone else's model, and leaving it as it was found."""
+
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from itertools import chain, count
+from typing import Any, TypeAlias
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+
+from oodscope.errors import ModelError, OodscopeError
+
+Listener: TypeAlias = Callable[[int, Any, Any], None]
+"""Called after a module runs, with the number of its earlier runs, its first argument and its output."""
+
+_locks: WeakKeyDictionary[nn.Module, threading.RLock] = WeakKeyDictionary()
+
+
+def unwrap(model: object) -> nn.Module:
+    """The model inside a compiled or data-parallel wrapper, where hooks are sure to run."""
+    model = getattr(model, "_orig_mod", model)
+    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return unwrap(model.module)
+    if not isinstance(model, nn.Module):
+        raise OodscopeError(
+            f"The model must be a torch.nn.Module (or None, for stored features), not a {type(model).__name__}."
+        )
+    return model
+
+
+def placement(model: nn.Module) -> tuple[torch.device, torch.dtype]:
+    """Where the model's inputs must be, and their floating-point type."""
+    for tensor in chain(model.parameters(), model.buffers()):
+        if tensor.is_floating_point():
+            return tensor.device, tensor.dtype
+    return torch.device("cpu"), torch.float32
+
+
+@contextmanager
+def borrowed(model: nn.Module, listeners: Iterable[tuple[nn.Module, Listener]] = ()) -> Iterator[None]:
+    """Hold the model in evaluation mode with hooks on it; undo both on the way out."""
+    with _locks.setdefault(model, threading.RLock()), ExitStack() as undo:
+        training = [module for module in model.modules() if module.training]
+        if training:
+            # Flags go back one by one, because a model may be partly frozen.
+            for module in training:
+                undo.callback(setattr, module, "training", True)
+            model.eval()
+        for module, listener in listeners:
+            undo.enter_context(module.register_forward_hook(_hook(listener), with_kwargs=True))
+        yield
+
+
+def _hook(listener: Listener) -> Callable[[nn.Module, tuple[Any, ...], dict[str, Any], Any], None]:
+    thread, calls = threading.get_ident(), count()
+
+    def hook(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+        if threading.get_ident() == thread:  # the owner may be running the model in another thread
+            listener(next(calls), next(chain(args, kwargs.values()), None), output)
+
+    return hook
+
+
+def call(function: Callable[[Tensor], Any], inputs: Tensor, what: str) -> Any:
+    """Run the user's code, adding the inputs' shape and type to a failure."""
+    try:
+        return function(inputs)
+    except torch.OutOfMemoryError:
+        raise
+    except (RuntimeError, AssertionError) as error:
+        raise ModelError(
+            f"The {what} failed on {inputs.dtype} inputs of shape {tuple(inputs.shape)}: {error}\n"
+            "Give inputs the shape and type that the model was trained on, with the batch axis first."
+        ) from error
+
+
+def class_outputs(model: nn.Module, inputs: Tensor) -> Tensor:
+    """The model's output as N×K, taken out of any tuple or dictionary."""
+    output = call(model, inputs, "model")
+    if isinstance(output, Mapping) and "logits" in output:
+        output = output["logits"]
+    elif isinstance(output, tuple | list) and output:
+        output = output[0]
+    if not isinstance(output, Tensor) or not output.is_floating_point():
+        raise OodscopeError(
+            "The model must return class scores: a float tensor, a tuple that starts with one, or a "
+            "dictionary with the key `logits`. Wrap it in a module that does."
+        )
+    if len(inputs) == 1 and output.ndim < 2:  # a trailing squeeze() also removes the batch axis
+        return output.reshape(1, -1)
+    if output.shape[:1] != inputs.shape[:1] or output.shape[2:].numel() != 1:
+        raise OodscopeError(
+            f"For inputs of shape {tuple(inputs.shape)} the model returns shape {tuple(output.shape)}, "
+            "but a classifier returns one row of class scores per input. Check the inputs' shape."
+        )
+    return output.reshape(len(inputs), -1)

@@ -1,0 +1,85 @@
+"""Opening a model that the user names as `module:callable`, with its weights."""
+
+import importlib
+import pickle
+import sys
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from oodscope.errors import OodscopeError
+from oodscope.models.borrowing import unwrap
+
+
+def import_name(name: str) -> Any:
+    """The object named `package.module:attribute` or `path/to/file.py:attribute`."""
+    module, _, attribute = name.rpartition(":")
+    if not module or not attribute:
+        raise OodscopeError(f"`{name}` must have the form module:callable, such as my_model:build.")
+    folder = Path.cwd()
+    if module.endswith(".py"):
+        folder, module = Path(module).resolve().parent, Path(module).stem
+    sys.path.insert(0, str(folder))
+    try:
+        return reduce(getattr, attribute.split("."), importlib.import_module(module))
+    except (ImportError, AttributeError, SyntaxError) as error:
+        raise OodscopeError(
+            f"Cannot import `{name}`: {error}. Run from the module's folder, or give the path of its .py file."
+        ) from error
+
+
+def open_model(name: str, weights: Path | None, device: str | None) -> nn.Module:
+    """Call the named function or class with no arguments, and load `weights` into the result."""
+    found = import_name(name)
+    try:
+        model = unwrap(found if isinstance(found, nn.Module) else found())
+    except TypeError as error:
+        raise OodscopeError(
+            f"Calling `{name}` with no arguments failed: {error}. Name a function that builds the model."
+        ) from error
+    if weights is not None:
+        try:
+            model.load_state_dict(_read_weights(weights, model))
+        except RuntimeError as error:
+            raise OodscopeError(
+                f"The weights in {weights} do not fit `{name}`. Name the model they were saved from. {error}"
+            ) from error
+    return model.to(choose_device(device)).eval()
+
+
+def choose_device(name: str | None) -> str:
+    """The named device if it works; by default a GPU, if there is one."""
+    name = name or ("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        torch.zeros(1, device=name)
+    except (RuntimeError, AssertionError) as error:
+        raise OodscopeError(f"Cannot use the device `{name}`: {error}. Try --device cpu.") from error
+    return name
+
+
+def _read_weights(path: Path, model: nn.Module) -> dict[str, Tensor]:
+    if not path.is_file():
+        raise OodscopeError(f"There is no weights file at {path}. Check the path.")
+    remedy = "Save the model's state_dict() with torch.save or safetensors."
+    try:
+        if path.suffix.lower() == ".safetensors":
+            state: Any = load_file(path)
+        else:
+            state = torch.load(path, map_location="cpu", weights_only=True)
+    except (SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, LookupError, OSError) as error:
+        raise OodscopeError(f"{path} is damaged, or holds code as well as weights. {remedy}") from error
+    if not isinstance(state, dict):
+        raise OodscopeError(f"{path} holds a {type(state).__name__}, not named weights. {remedy}")
+    for key in ("state_dict", "model_state_dict", "model"):  # a training checkpoint
+        if isinstance(state.get(key), dict):
+            state = state[key]
+    own = model.state_dict()
+    return {
+        name if name in own else name.removeprefix("_orig_mod.").removeprefix("module."): tensor
+        for name, tensor in state.items()
+    }

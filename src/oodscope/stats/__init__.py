@@ -1,0 +1,1 @@
+"""Streaming statistics, and the numeric routines that detectors share."""

@@ -1,0 +1,109 @@
+"""Class means and the pooled covariance of a stream, in constant memory."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from oodscope.stats.products import is_large, product
+from oodscope.stats.whitening import few_rows_shrinkage, whitening
+
+
+@dataclass
+class Gaussians:
+    """One Gaussian per class with a shared covariance, in float64."""
+
+    labels: Tensor
+    counts: Tensor
+    means: Tensor
+    covariance: Tensor
+    """Within classes, with the divisor N."""
+    _whitenings: dict[float | None, Tensor] = field(default_factory=dict, init=False, repr=False)
+
+    @property
+    def rows(self) -> int:
+        return int(self.counts.sum())
+
+    @cached_property
+    def centre(self) -> Tensor:
+        return self.counts @ self.means / self.rows
+
+    def spread(self) -> Tensor:
+        """S such that SᵀS is the covariance of the class means."""
+        return (self.means - self.centre) * (self.counts / self.rows).sqrt()[:, None]
+
+    def total_covariance(self) -> Tensor:
+        spread = self.spread()
+        return self.covariance + product(spread.T, spread)
+
+    def whitening(self, shrinkage: float | None = None) -> Tensor:
+        """W such that ‖(x − mean) W‖² is the squared Mahalanobis distance. Computed once for all who ask."""
+        if shrinkage not in self._whitenings:
+            freedom = self.rows - len(self.labels)
+            amount = few_rows_shrinkage(self.covariance, freedom) if shrinkage is None else shrinkage
+            self._whitenings[shrinkage] = whitening(self.covariance, self.means.square().mean(dim=0), amount)
+        return self._whitenings[shrinkage]
+
+
+class ClassMoments:
+    """Sums in float64, taken about a fixed origin near each class's mean so that nothing cancels."""
+
+    def __init__(self, width: int, device: torch.device) -> None:
+        self.labels = torch.zeros(0, dtype=torch.int64, device=device)
+        self.counts = torch.zeros(0, dtype=torch.float64, device=device)
+        self.origins = self.counts.new_zeros(0, width)
+        self.sums = self.counts.new_zeros(0, width)
+        self.scatter = self.counts.new_zeros(width, width)
+
+    def update(self, rows: Tensor, labels: Tensor) -> None:
+        rows, labels = rows.to(self.scatter.device), labels.to(self.scatter.device)
+        if not (rows.is_cpu and is_large(rows.T, rows)):
+            rows = rows.double()  # float32 products are kept for the large ones, where they halve the time
+        present, inverse, counts = labels.unique(return_inverse=True, return_counts=True)
+        if not torch.isin(present, self.labels).all():
+            self._admit(present, (_sums(rows, inverse, len(present)) / counts[:, None]).double())
+        slots = torch.searchsorted(self.labels, present)
+        origins = self.origins[slots].to(rows.dtype)
+        centred = origins.index_select(0, inverse)
+        torch.sub(rows, centred, out=centred)
+        sums = _sums(centred, inverse, len(present)).double()
+        self._add(slots, counts.double(), origins.double(), sums, product(centred.T, centred))
+
+    def merge(self, other: "ClassMoments") -> None:
+        labels, counts, origins, sums, scatter = (
+            part.to(self.scatter.device)
+            for part in (other.labels, other.counts, other.origins, other.sums, other.scatter)
+        )
+        self._admit(labels, origins)
+        self._add(torch.searchsorted(self.labels, labels), counts, origins, sums, scatter)
+
+    def finish(self) -> Gaussians:
+        drift = self.sums / self.counts.sqrt()[:, None]
+        covariance = (self.scatter - product(drift.T, drift)).div_(self.counts.sum())
+        means = self.origins + self.sums / self.counts[:, None]
+        return Gaussians(self.labels, self.counts.clone(), means, covariance)
+
+    def _admit(self, labels: Tensor, means: Tensor) -> None:
+        """Make room for the labels not met before, keeping all in order."""
+        new = ~torch.isin(labels, self.labels)
+        origins = means[new].float().double()  # exact in float32, so that float32 blocks can share them
+        self.labels, order = torch.cat([self.labels, labels[new]]).sort()
+        self.origins = torch.cat([self.origins, origins])[order]
+        self.sums = torch.cat([self.sums, torch.zeros_like(origins)])[order]
+        self.counts = torch.cat([self.counts, origins.new_zeros(len(origins))])[order]
+
+    def _add(self, slots: Tensor, counts: Tensor, origins: Tensor, sums: Tensor, scatter: Tensor) -> None:
+        """Add sums that were taken about `origins`, moving them to this object's origins."""
+        self.scatter += scatter
+        offsets = origins - self.origins[slots]
+        if offsets.any():
+            moved = sums + counts[:, None] * offsets
+            self.scatter += sums.T @ offsets + offsets.T @ moved
+            sums = moved
+        self.sums.index_add_(0, slots, sums)
+        self.counts.index_add_(0, slots, counts)
+
+
+def _sums(rows: Tensor, groups: Tensor, count: int) -> Tensor:
+    return rows.new_zeros(count, rows.shape[1]).index_add_(0, groups, rows)

@@ -1,0 +1,120 @@
+"""All that a set of detectors needs from the training data, gathered in one pass and shared."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from oodscope.arrays import full_precision, unit_rows
+from oodscope.errors import OodscopeError
+from oodscope.features import Features, Needs
+from oodscope.stats.moments import ClassMoments, Gaussians
+from oodscope.stats.reservoir import Reservoir
+
+BLOCK_ROWS = 8192  # long enough for products to run at full speed
+
+
+@dataclass(frozen=True)
+class MomentsOf:
+    """A request for the class Gaussians of the embedding."""
+
+    normalised: bool = False
+
+
+@dataclass(frozen=True)
+class SampleOf:
+    """A request for a uniform sample of at most `size` rows."""
+
+    size: int = 10_000
+    parts: Needs = Needs.LOGITS | Needs.EMBEDDING | Needs.LAYERS
+
+
+Request = MomentsOf | SampleOf
+
+
+@dataclass
+class Summary:
+    rows: int
+    example: Features
+    """One row, which shows the parts, widths, type, device and head."""
+    gaussians: dict[MomentsOf, Gaussians]
+    samples: dict[SampleOf, Features]
+
+
+class Summariser:
+    """`update` with batches of any size, `merge` with other shards (each with its own seed), `finish`."""
+
+    def __init__(self, requests: Iterable[Request], seed: int = 0) -> None:
+        self._requests = set(requests)
+        self._moments: dict[MomentsOf, ClassMoments] = {}
+        self._reservoirs = {r: Reservoir(r.size, seed) for r in self._requests if isinstance(r, SampleOf)}
+        self._example: Features | None = None
+        self._waiting: list[Features] = []
+        self._waiting_rows = 0
+        self._rows = 0
+
+    def update(self, features: Features) -> None:
+        if not len(features):
+            return
+        self._admit(features)
+        self._rows += len(features)
+        for block in features.split(BLOCK_ROWS):
+            if len(block) >= BLOCK_ROWS // 2 and not self._waiting:
+                self._absorb(block)
+                continue
+            self._waiting.append(block.map(torch.clone))  # the caller may reuse its buffers
+            self._waiting_rows += len(block)
+            if self._waiting_rows >= BLOCK_ROWS // 2:
+                self._flush()
+
+    def merge(self, other: "Summariser") -> None:
+        if other._example is None:
+            return
+        self._admit(other._example)
+        other._flush()
+        self._rows += other._rows
+        for moments_request, moments in self._moments.items():
+            moments.merge(other._moments[moments_request])
+        for sample_request, reservoir in self._reservoirs.items():
+            reservoir.merge(other._reservoirs[sample_request])
+
+    def finish(self) -> Summary:
+        if self._example is None:
+            raise OodscopeError("The training data is empty. Give at least one row.")
+        self._flush()
+        gaussians = {request: moments.finish() for request, moments in self._moments.items()}
+        samples = {request: reservoir.finish() for request, reservoir in self._reservoirs.items()}
+        return Summary(self._rows, self._example, gaussians, samples)
+
+    def _admit(self, features: Features) -> None:
+        if self._example is not None:
+            self._example.require_same_parts(features)
+            return
+        self._example = features[:1].map(torch.clone)
+        if (embedding := features.embedding) is not None:
+            wanted = (request for request in self._requests if isinstance(request, MomentsOf))
+            self._moments = {request: ClassMoments(embedding.shape[1], embedding.device) for request in wanted}
+
+    def _flush(self) -> None:
+        if self._waiting:
+            block, self._waiting, self._waiting_rows = Features.concatenate(self._waiting), [], 0
+            self._absorb(block)
+
+    @full_precision()
+    def _absorb(self, block: Features) -> None:
+        for request, moments in self._moments.items():
+            assert block.embedding is not None
+            rows = unit_rows(block.embedding) if request.normalised else block.embedding
+            moments.update(rows, _classes_of(block))
+        for sample, reservoir in self._reservoirs.items():
+            reservoir.update(block.only(sample.parts))
+
+
+def _classes_of(block: Features) -> Tensor:
+    """The labels; failing those the predictions; failing those, one class for all."""
+    if block.labels is not None:
+        return block.labels
+    if block.logits is not None:
+        return block.logits.argmax(dim=1)
+    return torch.zeros(len(block), dtype=torch.int64)
