@@ -1,7 +1,8 @@
 """Small operations on tensors and arrays that every layer needs."""
 
+import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -61,11 +62,11 @@ def widen(values: Tensor) -> Tensor:
 
 
 def finite_rows(values: Tensor) -> Tensor:
-    """Which rows are free of NaN and infinity."""
+    """Which rows are free of NaN and infinity, on the CPU."""
     rows = values.flatten(1)
-    finite = rows.sum(dim=1).isfinite()
-    # The sum is much faster than testing each entry, but it can also overflow.
-    return finite if finite.all() else rows.isfinite().all(dim=1)
+    if math.isfinite(rows.sum()):  # much faster than testing each entry, though it may also overflow
+        return torch.ones(len(rows), dtype=torch.bool)
+    return rows.isfinite().all(dim=1).cpu()
 
 
 def unit_rows(rows: Tensor) -> Tensor:
@@ -89,5 +90,7 @@ def channel_statistics(maps: Tensor) -> Tensor:
 @contextmanager
 def full_precision() -> Iterator[None]:
     """Shield statistics and scores from a caller's autocast, which is meant for the model."""
-    with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+    with ExitStack() as stack:
+        for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+            stack.enter_context(torch.autocast(device, enabled=False))
         yield

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from enum import Flag, auto
+from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -107,7 +108,8 @@ class Features:
         return self.matrices() | ({} if self.labels is None else {"labels": self.labels})
 
     def _with_columns(self, columns: Mapping[str, Tensor]) -> Self:
-        other = copy.copy(self)
+        other = object.__new__(type(self))
+        other.head, other.classes = self.head, self.classes
         other.embedding, other.logits = columns.get("embedding"), columns.get("logits")
         other.labels, other.layers = columns.get("labels"), storage.unnest("layers", columns)
         return other
@@ -145,6 +147,12 @@ class Features:
             Needs.HEAD: self.head is not None,
         }
         return Needs(sum(need.value for need, there in present.items() if there))
+
+    @cached_property
+    def unit_embedding(self) -> Tensor:
+        """The embedding at unit length, computed once for all the detectors that score these rows together."""
+        assert self.embedding is not None
+        return unit_rows(self.embedding)
 
     @property
     def style(self) -> Tensor:
@@ -186,7 +194,7 @@ class Features:
         """Which rows are free of NaN and infinity."""
         first, *others = (finite_rows(values) for values in self.matrices().values())
         for finite in others:
-            first &= finite.to(first.device)
+            first &= finite
         return first
 
     def split(self, rows: int) -> Iterator[Self]:

@@ -45,13 +45,14 @@ class Reading:
     """How to cut data into batches, and the form to give images that come from files."""
 
     batch_size: int | None = None
-    on_gpu: bool = False
+    model_device: str | None = None
+    """The kind of device that runs the model; None where there is no model."""
     channels: int | None = None
     size: tuple[int, int] | None = None
 
     def rows_per_batch(self, input_shape: tuple[int, ...]) -> int:
-        """A CPU is fastest while activations fit its cache; a GPU wants large batches."""
-        values, rows = (2**24, 1024) if self.on_gpu else (2**20, 256)
+        """A CPU is fastest while activations fit its cache; a GPU, or no model, wants long batches."""
+        values, rows = {"cpu": (2**20, 256), None: (2**24, 8192)}.get(self.model_device, (2**24, 1024))
         return self.batch_size or max(1, min(rows, values // max(1, math.prod(input_shape))))
 
 

@@ -12,14 +12,13 @@ from oodscope.data.batches import Batch, Reading, Source
 from oodscope.errors import OodscopeError
 from oodscope.features import Features
 
-FEATURE_ROWS = 8192  # stored features skip the model, so their batches can be long
-
 
 def from_memory(data: Any, reading: Reading) -> Source:
     if isinstance(data, TensorDataset):
         data = data.tensors[:2]
     if isinstance(data, Features):
-        batches = (_as_batch(part) for part in data.split(reading.batch_size or FEATURE_ROWS))
+        step = Reading(reading.batch_size).rows_per_batch((sum(data.widths.values()),))  # these skip the model
+        batches = (_as_batch(part) for part in data.split(step))
         return Source(batches, len(data), data.label_values(), data.classes)
     if _is_array(data) or (isinstance(data, list) and data and _is_numbers(data[0])):
         return from_arrays(data, None, reading)

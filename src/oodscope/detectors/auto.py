@@ -5,8 +5,9 @@ from oodscope.detectors.base import Detector, Supplied, detector, fitted
 from oodscope.features import Features, Needs
 from oodscope.stats.summary import MomentsOf, Request, SampleOf, Summary
 
-BANK_ROWS = 4096  # small enough to search in a fraction of one forward pass
+BANK_ROWS = 2048  # small enough to search in a fraction of one forward pass
 NEIGHBOUR = 3
+NARROW = 256
 SCALING_ROWS = 2000
 FLOOR = -2.0  # in deviations: one member's overconfidence must not veto the others
 
@@ -20,22 +21,12 @@ class Auto(Detector, name="auto", needs=Needs.LOGITS | Needs.EMBEDDING):
     def needs_of(self, available: Needs) -> Needs:
         return self.needs & available or self.needs
 
-    def _candidates(self, available: Needs, rows: int = BANK_ROWS, classes: int = 2) -> list[Detector]:
-        """Members that fail in different ways: the plain distance sees magnitude, the others direction."""
-        members = [detector("msp")] if Needs.LOGITS in available else []
-        if Needs.EMBEDDING in available:
-            members += [detector("mahalanobis"), detector("mahalanobis++")]
-            members += [detector("relative-mahalanobis++")] if classes > 1 else []
-            members += [detector("knn", k=min(NEIGHBOUR, rows), bank_size=BANK_ROWS)]
-        return members
-
     def requests(self, available: Needs) -> list[Request]:
-        return [SampleOf(), *(r for member in self._candidates(available) for r in member.requests(available))]
+        return [SampleOf(), *(r for member in _candidates(available, BANK_ROWS) for r in member.requests(available))]
 
     def _fit(self, summary: Summary) -> None:
-        gaussians = summary.gaussians.get(MomentsOf())
-        classes = 0 if gaussians is None else len(gaussians.labels)
-        self.members = [m.learn(summary) for m in self._candidates(summary.example.parts, summary.rows, classes)]
+        candidates = _candidates(summary.example.parts, summary.rows)
+        self.members = [member.learn(summary) for member in candidates if _adds_something(member.name, summary)]
         sample = summary.samples[SampleOf()]
         self.tune(sample[:: max(1, len(sample) // SCALING_ROWS)])
 
@@ -51,3 +42,22 @@ class Auto(Detector, name="auto", needs=Needs.LOGITS | Needs.EMBEDDING):
     def _score(self, features: Supplied) -> Tensor:
         scores = torch.stack([member._score(features) for member in self.members], dim=1)
         return ((scores - self.centres) / self.spreads).clamp_min(FLOOR).mean(dim=1)
+
+
+def _candidates(available: Needs, rows: int) -> list[Detector]:
+    """Detectors that fail in different ways."""
+    members = [detector("msp")] if Needs.LOGITS in available else []
+    if Needs.EMBEDDING in available:
+        members += [detector(name) for name in ("mahalanobis", "mahalanobis++", "relative-mahalanobis++")]
+        members.append(detector("knn", k=min(NEIGHBOUR, rows), bank_size=BANK_ROWS))
+    return members
+
+
+def _adds_something(name: str, summary: Summary) -> bool:
+    if name == "relative-mahalanobis++":
+        return len(summary.gaussians[MomentsOf()].labels) > 1
+    if name == "mahalanobis":
+        # It alone sees the embedding's length: one number among many in a wide embedding, and one that a
+        # style signal also follows.
+        return summary.example.widths["embedding"] <= NARROW or not summary.example.layers
+    return True

@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 import math
 from collections.abc import Callable, Iterable, Sequence
+from functools import cache
 from numbers import Integral, Real
 from typing import Any, ClassVar, Protocol, Self, cast, dataclass_transform
 
@@ -17,7 +18,6 @@ from oodscope.features import Features, Needs
 from oodscope.stats.summary import Request, Summariser, Summary
 
 REGISTRY: dict[str, type["Detector"]] = {}
-CHUNK_VALUES = 2**24  # of the widest part, scored at once
 
 
 class Supplied(Protocol):
@@ -99,10 +99,13 @@ class Detector:
         home = next(iter(features.matrices().values())).device
         if (state := next(iter(self.tensors().values()), None)) is not None:
             features = features.to(state.device, state.dtype)
-        step = max(1, CHUNK_VALUES // max(features.widths.values()))
+        # Products want long chunks; on a CPU, plain arithmetic on logits wants ones that stay in cache.
+        values = 2**20 if features.embedding is None and home.type == "cpu" else 2**22
+        step = max(1, values // max(features.widths.values()))
         with full_precision():
-            chunks = features.split(step) if len(features) > step else [features]
-            return torch.cat([self._score(cast(Supplied, chunk)) for chunk in chunks]).to(home)
+            if len(features) <= step:
+                return self._score(cast(Supplied, features)).to(home)
+            return torch.cat([self._score(cast(Supplied, chunk)) for chunk in features.split(step)]).to(home)
 
     def _readable(self, features: Features) -> Features:
         """The parts that this detector reads, checked against those it was fitted on."""
@@ -136,6 +139,7 @@ class Detector:
             raise OodscopeError(f"The `{self.name}` detector is not fitted yet. Call fit(features) first.")
 
     @classmethod
+    @cache
     def _fields(cls, fitted: bool) -> list[str]:
         fields = dataclasses.fields(cast(Any, cls))
         return [field.name for field in fields if field.metadata.get("fitted", False) == fitted]

@@ -10,7 +10,6 @@ from oodscope.features import Needs
 from oodscope.stats.moments import Gaussians
 from oodscope.stats.products import product
 from oodscope.stats.summary import MomentsOf, Request, Summary
-from oodscope.stats.whitening import nearest_squared_distance
 
 
 class Mahalanobis(Detector, name="mahalanobis", needs=Needs.EMBEDDING):
@@ -24,6 +23,8 @@ class Mahalanobis(Detector, name="mahalanobis", needs=Needs.EMBEDDING):
     centre: Tensor = fitted()
     whitening: Tensor = fitted()
     means: Tensor = fitted()
+    half_lengths: Tensor = fitted()
+    """Half the squared length of each whitened mean."""
 
     def _check_options(self) -> None:
         self._require_number("shrinkage", 0, 1)
@@ -34,8 +35,11 @@ class Mahalanobis(Detector, name="mahalanobis", needs=Needs.EMBEDDING):
     def _fit(self, summary: Summary) -> None:
         gaussians = summary.gaussians[MomentsOf(self.normalised)]
         self.centre = gaussians.centre.float().double()  # the same point in either precision
-        self.whitening = self._projection(gaussians)
-        self.means = product(gaussians.means - self.centre, self.whitening)
+        assert summary.example.embedding is not None
+        precision = summary.example.embedding.dtype
+        self.whitening = self._projection(gaussians).to(precision)
+        self.means = product((gaussians.means - self.centre).to(precision), self.whitening)
+        self.half_lengths = self.means.square().sum(dim=1) / 2
 
     def _projection(self, gaussians: Gaussians) -> Tensor:
         return gaussians.whitening(self.shrinkage)
@@ -44,8 +48,13 @@ class Mahalanobis(Detector, name="mahalanobis", needs=Needs.EMBEDDING):
         rows = unit_rows(features.embedding) if self.normalised else features.embedding
         return product(rows - self.centre, self.whitening)
 
+    def _nearest(self, points: Tensor) -> Tensor:
+        """A product finds the nearest mean; a difference then gives the squared distance, free of cancellation."""
+        nearest = product(points, self.means.T).sub_(self.half_lengths).argmax(dim=1)
+        return self.means.index_select(0, nearest).sub_(points).square_().sum(dim=1)
+
     def _score(self, features: Supplied) -> Tensor:
-        return nearest_squared_distance(self._whitened(features), self.means)
+        return self._nearest(self._whitened(features))
 
 
 class MahalanobisPlusPlus(Mahalanobis, name="mahalanobis++"):

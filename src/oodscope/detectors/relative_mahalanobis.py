@@ -14,7 +14,6 @@ from oodscope.detectors.mahalanobis import Mahalanobis
 from oodscope.errors import OodscopeError
 from oodscope.stats.moments import Gaussians
 from oodscope.stats.products import product
-from oodscope.stats.whitening import nearest_squared_distance
 
 
 class RelativeMahalanobis(Mahalanobis, name="relative-mahalanobis"):
@@ -39,7 +38,7 @@ class RelativeMahalanobis(Mahalanobis, name="relative-mahalanobis"):
     def _score(self, features: Supplied) -> Tensor:
         points = self._whitened(features)
         background = (points - self.background_mean).square_() @ self.background_precisions
-        return nearest_squared_distance(points, self.means) - background
+        return self._nearest(points) - background
 
 
 class RelativeMahalanobisPlusPlus(RelativeMahalanobis, name="relative-mahalanobis++"):

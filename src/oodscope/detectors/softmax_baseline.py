@@ -26,7 +26,7 @@ def _below_top(logits: Tensor) -> tuple[Tensor, Tensor]:
 def log_odds_against_top(logits: Tensor) -> Tensor:
     """log((1 − p) / p), for the largest softmax probability p."""
     gap, others = _below_top(logits)
-    return gap + others.exp_().sum(dim=1).log()
+    return others.exp_().sum(dim=1).log_().add_(gap)
 
 
 class MaxSoftmax(Detector, name="msp", needs=Needs.LOGITS):

@@ -9,7 +9,7 @@ from oodscope.data.batches import Reading
 from oodscope.errors import OodscopeError
 from oodscope.models.anatomy import Anatomy, Tap
 from oodscope.models.extractor import Extractor, Preprocess, Shape
-from oodscope.models.fingerprint import Probe, weights_hash, weights_stamp
+from oodscope.models.fingerprint import Probe, WeightsWatch, weights_hash
 from oodscope.models.normalize import Normalize
 from oodscope.storage import Json, Tensors
 
@@ -27,8 +27,7 @@ class Attachment:
     response: Tensors
 
     def __post_init__(self) -> None:
-        self._extractor: Extractor | None = None
-        self._stamp: object = None
+        self._connection: tuple[Extractor, WeightsWatch] | None = None
 
     @classmethod
     def of(cls, extractor: Extractor, probe: Probe) -> Self:
@@ -37,7 +36,7 @@ class Attachment:
         preprocess = vars(step) if isinstance(step, Normalize) else None if step is None else "custom"
         weights, response = weights_hash(extractor.model), probe.response(extractor)
         attachment = cls(extractor.anatomy, input_shape, preprocess, weights, probe, response)
-        attachment._extractor, attachment._stamp = extractor, weights_stamp(extractor.model)
+        attachment._connection = extractor, WeightsWatch(extractor.model)
         return attachment
 
     def connect(self, model: nn.Module, preprocess: Preprocess | None) -> None:
@@ -60,18 +59,21 @@ class Attachment:
                 )
         extractor = Extractor(model, preprocess, self.anatomy, self.input_shape)
         self.probe.verify(extractor, self.response)
-        self._extractor, self._stamp = extractor, weights_stamp(model)
+        self._connection = extractor, WeightsWatch(model)
 
     def extractor(self) -> Extractor | None:
         """None if the guard was opened without its model. Refuses a model that has been trained since."""
-        if self._extractor is not None and (stamp := weights_stamp(self._extractor.model)) != self._stamp:
-            if weights_hash(self._extractor.model) != self.weights:
+        if self._connection is None:
+            return None
+        extractor, watch = self._connection
+        if watch.touched():
+            if weights_hash(extractor.model) != self.weights:
                 raise OodscopeError(
                     "The model's weights have changed since the guard was fitted, so its thresholds no "
                     "longer hold. Fit a new guard."
                 )
-            self._stamp = stamp
-        return self._extractor
+            self._connection = extractor, WeightsWatch(extractor.model)
+        return extractor
 
     def export(self) -> Json:
         return {
@@ -92,8 +94,8 @@ class Attachment:
         return cls(Anatomy(**anatomy), shape, content["preprocess"], content["weights"], probe, response)
 
 
-def reading_like(shape: tuple[int, ...], on_gpu: bool, batch_size: int | None) -> Reading:
+def reading_like(shape: tuple[int, ...], model_device: str | None, batch_size: int | None) -> Reading:
     """Image files take the channels and size of the inputs that the guard was fitted on."""
     if len(shape) == 3 and shape[0] in (1, 3):
-        return Reading(batch_size, on_gpu, shape[0], (shape[1], shape[2]))
-    return Reading(batch_size, on_gpu)
+        return Reading(batch_size, model_device, shape[0], (shape[1], shape[2]))
+    return Reading(batch_size, model_device)

@@ -84,7 +84,7 @@ def fit(
         needs_embedding = Needs.EMBEDDING in chosen.needs
         extractor = Extractor.examining(model, preprocess, first, embedding_layer, style_layer, needs_embedding)
         probe = Probe.like(example_inputs(first))
-        reading = reading_like(probe.shape, reading.on_gpu, batch_size)
+        reading = reading_like(probe.shape, reading.model_device, batch_size)
     del first
 
     held_source = source if unseen is not None else open_data(holdout, reading)

@@ -128,8 +128,8 @@ class Guard:
     ) -> Iterator[Observation]:
         reading = Reading(batch_size)
         if self.attachment is not None:
-            on_gpu = extractor is not None and extractor.device.type != "cpu"
-            reading = reading_like(self.attachment.probe.shape, on_gpu, batch_size)
+            device = None if extractor is None else extractor.device.type
+            reading = reading_like(self.attachment.probe.shape, device, batch_size)
         source = open_data(data, reading)
         raw = isinstance(first_batch(source, what).inputs, torch.Tensor)
         if raw and extractor is None and self.attachment is not None:
@@ -139,6 +139,7 @@ class Guard:
             )
         return observe(extractor, source, f"Reading the {what}")
 
+    @torch.inference_mode()
     def _judge(self, seen: Observation, extractor: Extractor | None) -> Findings:
         calibration, rows = self.calibration, len(seen)
         logits = self.scorer.logits(seen.features)

@@ -25,9 +25,18 @@ def weights_hash(model: nn.Module) -> str:
     return digest.hexdigest()
 
 
-def weights_stamp(model: nn.Module) -> list[tuple[int, int]]:
-    """Cheap enough for every call: it changes when a parameter is written to, moved or converted."""
-    return [(p.data_ptr(), 0 if p.is_inference() else p._version) for p in model.parameters()]
+class WeightsWatch:
+    """Notices, cheaply enough for every call, that a parameter was written to, moved or converted."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._parameters = [parameter for parameter in model.parameters() if not parameter.is_inference()]
+        self._stamp = self._read()
+
+    def touched(self) -> bool:
+        return self._read() != self._stamp
+
+    def _read(self) -> list[tuple[int, int]]:
+        return [(parameter.data_ptr(), parameter._version) for parameter in self._parameters]
 
 
 @dataclass(frozen=True)

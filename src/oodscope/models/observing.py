@@ -65,7 +65,7 @@ def observe(extractor: Extractor | None, source: Source, title: str) -> Iterator
 
 
 def _note_invalid(invalid: dict[int, str], finite: Tensor, reason: str) -> bool:
-    rows = np.flatnonzero(~finite.cpu().numpy()).tolist()
+    rows = np.flatnonzero(~finite.numpy()).tolist()
     for row in rows:
         invalid.setdefault(row, reason)
     return bool(rows)
@@ -98,7 +98,7 @@ def first_reading(
     # Other preprocessing may change the channels, and then the first layer says nothing of the files.
     direct = preprocess is None or isinstance(preprocess, Normalize)
     channels = first.in_channels if direct and first is not None and first.in_channels in (1, 3) else None
-    return Reading(batch_size, placement(model)[0].type != "cpu", channels, size)
+    return Reading(batch_size, placement(model)[0].type, channels, size)
 
 
 def first_batch(source: Source, what: str) -> Batch:

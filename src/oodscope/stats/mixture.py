@@ -22,8 +22,7 @@ class Mixture:
 
 
 def component_log_densities(whitened: Tensor, means: Tensor, log_weights: Tensor) -> Tensor:
-    distances = torch.cdist(whitened, means, compute_mode="donot_use_mm_for_euclid_dist")
-    return log_weights - distances.square() / 2
+    return log_weights.sub((whitened[:, None] - means).square_().sum(dim=2), alpha=0.5)
 
 
 def fit_mixture(rows: Tensor, components: int, mean_square: Tensor) -> Mixture:

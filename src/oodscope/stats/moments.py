@@ -6,8 +6,10 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from oodscope.stats.products import is_large, product
+from oodscope.stats.products import product, scratch
 from oodscope.stats.whitening import few_rows_shrinkage, whitening
+
+FLOAT32_WORK = 2**30  # multiplications from which a block is worth multiplying in float32, in half the time
 
 
 @dataclass
@@ -58,14 +60,14 @@ class ClassMoments:
 
     def update(self, rows: Tensor, labels: Tensor) -> None:
         rows, labels = rows.to(self.scatter.device), labels.to(self.scatter.device)
-        if not (rows.is_cpu and is_large(rows.T, rows)):
-            rows = rows.double()  # float32 products are kept for the large ones, where they halve the time
+        if rows.numel() * rows.shape[1] < FLOAT32_WORK or not rows.is_cpu:
+            rows = rows.double()
         present, inverse, counts = labels.unique(return_inverse=True, return_counts=True)
         if not torch.isin(present, self.labels).all():
             self._admit(present, (_sums(rows, inverse, len(present)) / counts[:, None]).double())
         slots = torch.searchsorted(self.labels, present)
         origins = self.origins[slots].to(rows.dtype)
-        centred = origins.index_select(0, inverse)
+        centred = torch.index_select(origins, 0, inverse, out=scratch(rows, *rows.shape))
         torch.sub(rows, centred, out=centred)
         sums = _sums(centred, inverse, len(present)).double()
         self._add(slots, counts.double(), origins.double(), sums, product(centred.T, centred))
@@ -80,7 +82,7 @@ class ClassMoments:
 
     def finish(self) -> Gaussians:
         drift = self.sums / self.counts.sqrt()[:, None]
-        covariance = (self.scatter - product(drift.T, drift)).div_(self.counts.sum())
+        covariance = product(drift.T, drift).sub_(self.scatter).div_(-self.counts.sum())
         means = self.origins + self.sums / self.counts[:, None]
         return Gaussians(self.labels, self.counts.clone(), means, covariance)
 
@@ -95,7 +97,8 @@ class ClassMoments:
 
     def _add(self, slots: Tensor, counts: Tensor, origins: Tensor, sums: Tensor, scatter: Tensor) -> None:
         """Add sums that were taken about `origins`, moving them to this object's origins."""
-        self.scatter += scatter
+        for total, part in zip(self.scatter.split(256), scatter.split(256), strict=True):
+            total += part.double()  # in strips, which stay in cache between the two steps
         offsets = origins - self.origins[slots]
         if offsets.any():
             moved = sums + counts[:, None] * offsets

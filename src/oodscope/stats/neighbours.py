@@ -7,9 +7,10 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from oodscope.stats.products import is_large, product
+from oodscope.stats.products import is_large, product, scratch
 
-TILE = 2**26  # similarities held at once
+TILE = 2**27  # similarities held at once
+GROUP = 8
 BFLOAT16_ROUNDING = 2**-8
 
 
@@ -23,15 +24,16 @@ class Neighbours:
         self.bank = bank
 
     def kth_distance(self, queries: Tensor, k: int) -> Tensor:
-        rows = torch.empty(len(queries), dtype=torch.int64, device=queries.device)
-        left = torch.arange(len(queries), device=queries.device)
-        if queries.is_cpu and is_large(queries, self.bank.T) and has_bfloat16_products():
-            left = self._screen(queries, k, rows)
-        for chunk, similarities in _tiles(queries, left, self.bank):
-            values, found = largest(similarities, k)
-            rows[chunk] = found.gather(1, values.argmin(dim=1, keepdim=True))[:, 0]
+        if not is_large(queries, self.bank.T) and len(queries) * len(self.bank) <= TILE:
+            rows = _kth(product(queries, self.bank.T), k)
+        else:
+            rows = torch.empty(len(queries), dtype=torch.int64, device=queries.device)
+            screened = queries.is_cpu and has_bfloat16_products()
+            left = self._screen(queries, k, rows) if screened else torch.arange(len(queries), device=rows.device)
+            for chunk, similarities in _tiles(queries, left, self.bank):
+                rows[chunk] = _kth(similarities, k)
         # A difference, since 2 − 2·cosine loses every digit for close neighbours.
-        distances: Tensor = torch.linalg.vector_norm(queries - self.bank[rows], dim=1)
+        distances: Tensor = torch.linalg.vector_norm(queries - self.bank.index_select(0, rows), dim=1)
         return distances
 
     @cached_property
@@ -69,11 +71,16 @@ class Neighbours:
         return torch.cat([(some[:, None] @ gather(rows, self.bank).mT)[:, 0] for some, rows in parts])
 
 
+def _kth(similarities: Tensor, k: int) -> Tensor:
+    values, found = largest(similarities, k)
+    return found.gather(1, values.argmin(dim=1, keepdim=True)).view(-1)
+
+
 def _tiles(queries: Tensor, rows: Tensor, bank: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
     """Chunks of `rows` with their similarities to the whole bank, in one reused buffer."""
     if len(rows):
         chunks = rows.chunk(math.ceil(len(rows) * len(bank) / TILE))
-        buffer = bank.new_empty(len(chunks[0]), len(bank))
+        buffer = scratch(bank, len(chunks[0]), len(bank))
         for chunk in chunks:
             yield chunk, product(queries[chunk], bank.T, out=buffer[: len(chunk)])
 
@@ -84,13 +91,12 @@ def largest(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
     The k largest values lie in the k groups with the largest maxima, and maxima are cheap to take.
     """
     rows, width = values.shape
-    size = math.isqrt(width // k) // 2
-    if size < 4 or not values.is_cpu:
+    groups = width // GROUP
+    if groups < 4 * k or rows * width < 2**16 or not values.is_cpu:
         return values.topk(k, dim=1, sorted=False)
-    groups = width // size
-    maxima = values[:, : size * groups].unflatten(1, (size, groups)).amax(dim=1)
-    best = maxima.topk(k, dim=1, sorted=False).indices
-    members = (best[:, None, :] + torch.arange(size)[:, None] * groups).flatten(1)
-    members = torch.cat([members, torch.arange(size * groups, width).expand(rows, -1)], dim=1)
+    grouped = values[:, : GROUP * groups].unflatten(1, (GROUP, groups))
+    _, best = largest(grouped.amax(dim=1), k)
+    members = (best[:, None, :] + torch.arange(GROUP)[:, None] * groups).flatten(1)
+    members = torch.cat([members, torch.arange(GROUP * groups, width).expand(rows, -1)], dim=1)
     top, places = values.gather(1, members).topk(k, dim=1, sorted=False)
     return top, members.gather(1, places)

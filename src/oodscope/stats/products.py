@@ -1,10 +1,12 @@
 """Matrix products, each sent to the faster library."""
 
+import math
+
 import numpy as np
 import torch
 from torch import Tensor
 
-LARGE = 2**32  # multiplications; below this, waking a second library's threads costs more than it saves
+LARGE = 3 * 10**9  # multiplications; below this, waking a second library's threads costs more than it saves
 
 
 def is_large(left: Tensor, right: Tensor) -> bool:
@@ -17,4 +19,15 @@ def product(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
         with np.errstate(all="ignore"):  # NaN rows give NaN scores quietly, as they do in torch
             result = np.matmul(left.numpy(), right.numpy(), out=None if out is None else out.numpy())
         return torch.from_numpy(result)
+    if left.is_cpu and len(left) == 1 and out is None and right.numel() >= 2**19 and right.T.is_contiguous():
+        # MKL gives a single row one thread; as a batch of slices it gets them all.
+        slices = right.T.unflatten(0, (math.gcd(right.shape[1], torch.get_num_threads()), -1))
+        return torch.bmm(left.expand(len(slices), 1, -1), slices.mT).view(1, -1)
     return torch.mm(left, right, out=out)
+
+
+def scratch(like: Tensor, rows: int, columns: int) -> Tensor:
+    """An uninitialised matrix. NumPy asks the system for huge pages, which are far quicker to touch first."""
+    if not like.is_cpu:
+        return like.new_empty(rows, columns)
+    return torch.from_numpy(np.empty((rows, columns * like.element_size()), np.uint8)).view(like.dtype)

@@ -1,5 +1,6 @@
 """All that a set of detectors needs from the training data, gathered in one pass and shared."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -12,7 +13,8 @@ from oodscope.features import Features, Needs
 from oodscope.stats.moments import ClassMoments, Gaussians
 from oodscope.stats.reservoir import Reservoir
 
-BLOCK_ROWS = 8192  # long enough for products to run at full speed
+BLOCK_ROWS = 32_768
+FEWEST_ROWS = 4096  # shorter batches wait for more, so that products run at full speed
 
 
 @dataclass(frozen=True)
@@ -59,13 +61,13 @@ class Summariser:
             return
         self._admit(features)
         self._rows += len(features)
-        for block in features.split(BLOCK_ROWS):
-            if len(block) >= BLOCK_ROWS // 2 and not self._waiting:
+        for block in features.split(math.ceil(len(features) / math.ceil(len(features) / BLOCK_ROWS))):
+            if len(block) >= FEWEST_ROWS and not self._waiting:
                 self._absorb(block)
                 continue
             self._waiting.append(block.map(torch.clone))  # the caller may reuse its buffers
             self._waiting_rows += len(block)
-            if self._waiting_rows >= BLOCK_ROWS // 2:
+            if self._waiting_rows >= FEWEST_ROWS:
                 self._flush()
 
     def merge(self, other: "Summariser") -> None:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from oodscope.errors import OodscopeError
-from oodscope.stats.products import product
+from oodscope.stats.products import scratch
 
 RIDGE = 1e-6
 ROWS_PER_DIMENSION = 10  # with fewer, the sample covariance is too noisy to invert as it is
@@ -23,10 +23,11 @@ def whitening(covariance: Tensor, mean_square: Tensor, shrinkage: float = 0.0) -
     deviations = variances.where(live, ridge * typical).sqrt()
     inverse = live / deviations
     while ridge <= 1:
-        correlation = (covariance * inverse).mul_((1 - ridge) * inverse[:, None]).fill_diagonal_(1)
-        factor, failed = torch.linalg.cholesky_ex(correlation, upper=True)
+        correlation = torch.mul(covariance, inverse, out=scratch(covariance, *covariance.shape))
+        correlation.mul_((1 - ridge) * inverse[:, None]).fill_diagonal_(1)
+        factor, failed = torch.linalg.cholesky_ex(correlation.T)
         if not failed:
-            return _invert_upper(factor).div_(deviations[:, None])
+            return _invert_upper(factor.T).div_(deviations[:, None])
         ridge *= 10  # rounding in a float32 product can outweigh the smallest ridge
     raise OodscopeError("The features are too large to square. Scale them down.")
 
@@ -53,16 +54,8 @@ def _invert_upper(factor: Tensor) -> Tensor:
         identity = torch.eye(len(factor), dtype=factor.dtype, device=factor.device)
         solved: Tensor = torch.linalg.solve_triangular(factor, identity, upper=True)
         return solved.contiguous()
-    inverse = factor.new_zeros(factor.shape)
+    inverse = scratch(factor, *factor.shape).zero_()
     inverse[:half, :half] = top = _invert_upper(factor[:half, :half])
     inverse[half:, half:] = bottom = _invert_upper(factor[half:, half:])
     inverse[:half, half:] = -(top @ factor[:half, half:]) @ bottom
     return inverse
-
-
-def nearest_squared_distance(points: Tensor, centres: Tensor) -> Tensor:
-    """A product finds the nearest centre; a difference then measures it, free of cancellation."""
-    closeness = product(points, centres.T).sub_(centres.square().sum(dim=1) / 2)
-    gaps = centres.index_select(0, closeness.argmax(dim=1)).sub_(points)
-    lengths: Tensor = torch.linalg.vector_norm(gaps, dim=1)
-    return lengths.square()
