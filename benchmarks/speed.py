@@ -142,11 +142,11 @@ def check(device):
         return ((batch, torch.randint(1000, (len(batch),))) for batch in inputs)
 
     guard = oodscope.fit(model, labelled([*batches(5000, 32), *batches(50, 224)]), batches(50, 224))
-    for rows, rounds in ((1, 200), (64, 5 if device == "cpu" else 100)):
+    for rows, rounds in ((1, 500), (64, 5 if device == "cpu" else 100)):
         inputs = torch.rand(rows, 3, 224, 224, device=device)
         forward = torch.inference_mode()(partial(model, inputs))
         seconds = median_seconds({"oodscope": partial(guard.check, inputs), "forward pass": forward}, rounds)
-        report(f"check, ResNet-18, batch {rows} (1 / {seconds['oodscope'] / seconds['forward pass']:.3f})", seconds)
+        report(f"check, ResNet-18, batch {rows} ({seconds['oodscope'] / seconds['forward pass']:.3f} passes)", seconds)
 
 
 def memory(device):

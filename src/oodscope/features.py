@@ -1,6 +1,5 @@
 """`Features`: what one forward pass says about a set of inputs, and all that most detectors see."""
 
-import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from enum import Flag, auto
 from functools import cached_property
@@ -19,6 +18,7 @@ from oodscope.arrays import (
     channel_statistics,
     finite_rows,
     full_precision,
+    unit_rows,
     widen,
 )
 from oodscope.errors import OodscopeError
@@ -167,7 +167,7 @@ class Features:
         return numbers if self.classes is None else np.array(self.classes)[numbers]
 
     def with_labels(self, labels: Any, classes: Sequence[object] | None = None) -> Self:
-        other = copy.copy(self)
+        other = self._with_columns(self.matrices())
         other.labels, other.classes = _labels(labels, classes)
         return other
 
@@ -188,6 +188,8 @@ class Features:
         return self._with_columns({name: matrices[name] for name in widths})
 
     def to(self, device: torch.device | str | None = None, dtype: torch.dtype | None = None) -> Self:
+        if all(values.device == device and values.dtype == dtype for values in self._columns().values()):
+            return self
         return self.map(lambda values: values.to(device, dtype if values.is_floating_point() else None))
 
     def finite(self) -> Tensor:

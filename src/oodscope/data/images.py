@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
 from oodscope.arrays import Array, as_tensor
@@ -103,17 +103,18 @@ def _common_form(paths: list[Path], reading: Reading) -> Reading:
     for path in paths:
         try:
             with Image.open(path) as image:
-                sizes.setdefault((image.height, image.width), path)
+                sizes.setdefault((min(image.size), max(image.size)), path)  # EXIF may yet turn it
                 colour |= Image.getmodebase(image.mode) != "L"
         except UNREADABLE:
             continue  # reported, with the reason, when its turn comes
     if reading.size is None and len(sizes) > 1:
         (first, one), (second, other) = list(sizes.items())[:2]
         raise OodscopeError(
-            f"The images differ in size: {one} is {first} and {other} is {second} (height, width). "
+            f"The images differ in size: {one} is {first} and {other} is {second}. "
             "Say what size the model takes, with image_size= or --image-size."
         )
-    size = reading.size or next(iter(sizes), (1, 1))
+    first_image = _read_file(next(iter(sizes.values()), paths[0]), reading)
+    size = reading.size or ((1, 1) if isinstance(first_image, str) else (first_image.shape[1], first_image.shape[2]))
     return replace(reading, size=size, channels=reading.channels or (3 if colour else 1))
 
 
@@ -136,12 +137,15 @@ def _read_files(paths: list[Path], labels: Array | None, reading: Reading) -> It
 def _read_file(path: Path, reading: Reading) -> Tensor | str:
     """The image, or the reason why it cannot be read."""
     try:
-        with Image.open(path) as image:
+        # Given a path, Pillow maps an uncompressed TIFF into memory, and then turns it wrongly.
+        with path.open("rb") as file, Image.open(file) as image:
             ImageOps.exif_transpose(image, in_place=True)
             if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
                 pixels = np.asarray(image).astype(np.uint16)
             else:
                 pixels = np.asarray(image if image.mode in ("L", "RGB", "F") else image.convert("RGB"))
+    except UnidentifiedImageError:
+        return "cannot be read as an image: its format is unknown"
     except UNREADABLE as error:
         return f"cannot be read as an image: {error}"
     return from_pixels(pixels[None], reading)[0]

@@ -32,9 +32,9 @@ def from_npz(path: Path, reading: Reading) -> Source:
 
 
 def from_image_array(images: Array, labels: Array | None, reading: Reading) -> Source:
+    step = reading.rows_per_batch(tuple(from_pixels(np.atleast_1d(images)[:1], reading).shape[1:]))
     if labels is not None and len(labels) != len(images):
         raise OodscopeError(f"There are {len(images)} images but {len(labels)} labels; give one an image.")
-    step = reading.rows_per_batch(tuple(from_pixels(images[:1], reading).shape[1:]))
     batches = (
         Batch(from_pixels(images[rows], reading), None if labels is None else labels[rows])
         for rows in (slice(start, start + step) for start in range(0, len(images), step))

@@ -51,7 +51,7 @@ class NearestNeighbour(Detector, name="knn", needs=Needs.EMBEDDING):
     def _score(self, features: Supplied) -> Tensor:
         if self._search is None or self._search.bank is not self.bank:
             self._search = Neighbours(self.bank)
-        return self._search.kth_distance(unit_rows(features.embedding), int(self.rank))
+        return self._search.kth_distance(features.unit_embedding, int(self.rank))
 
     def rows_held(self) -> int:
         return len(self.bank)

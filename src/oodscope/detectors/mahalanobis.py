@@ -4,7 +4,6 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from oodscope.arrays import unit_rows
 from oodscope.detectors.base import Detector, Supplied, fitted
 from oodscope.features import Needs
 from oodscope.stats.moments import Gaussians
@@ -45,7 +44,7 @@ class Mahalanobis(Detector, name="mahalanobis", needs=Needs.EMBEDDING):
         return gaussians.whitening(self.shrinkage)
 
     def _whitened(self, features: Supplied) -> Tensor:
-        rows = unit_rows(features.embedding) if self.normalised else features.embedding
+        rows = features.unit_embedding if self.normalised else features.embedding
         return product(rows - self.centre, self.whitening)
 
     def _nearest(self, points: Tensor) -> Tensor:

@@ -156,10 +156,11 @@ def _explanations(run: _Run, given: Tensor, made: Tensor, output: Tensor) -> Ite
                 for activated in (logits.softmax(dim=1), logits.log_softmax(dim=1), logits.sigmoid())
             ),
         ]
-        if scale > 0 and all(_gap(expected, output) > rounding for expected, _ in readings):
-            readings = [(scale * logits, Anatomy("logits", tap, scale, tap, None))]
-        gaps = ((_gap(expected, output), anatomy) for expected, anatomy in readings)
-        yield from ((gap, anatomy) for gap, anatomy in gaps if gap <= rounding)
+        for expected, anatomy in readings:
+            if (gap := _gap(expected, output)) <= rounding:
+                yield gap, anatomy
+        if scale > 0 and (gap := _gap(scale * logits, output)) <= rounding:
+            yield 1 + gap, Anatomy("logits", tap, scale, tap, None)  # only if nothing matches as it is
 
 
 def _gap(values: Tensor, reference: Tensor) -> float:

@@ -93,13 +93,13 @@ class Plotter:
     def _chart(self, names: list[str], x_label: str, y_label: str) -> Iterator[tuple[Axes, io.StringIO]]:
         with matplotlib.rc_context(STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
             warnings.filterwarnings("ignore", "Glyph .* missing from")  # fonts only size the text here
-            figure = Figure(figsize=(5, 3.3 + 0.11 * len(names)), layout="constrained")
+            figure = Figure(figsize=(6, 3.4 + 0.07 * len(names)), layout="constrained")
             axes, url, svg = figure.subplots(), io.StringIO(), io.BytesIO()
             axes.set(xlabel=x_label, ylabel=y_label)
             yield axes, url
             handles = [Line2D([], [], **self._look(name)) for name in names]
-            labels = [CONTROL_CHARACTERS.sub(" ", name if len(name) <= 28 else f"{name[:27]}…") for name in names]
-            figure.legend(handles, labels, loc="outside lower center", ncols=2, frameon=False)
+            labels = [CONTROL_CHARACTERS.sub(" ", name if len(name) <= 22 else f"{name[:21]}…") for name in names]
+            figure.legend(handles, labels, loc="outside lower center", ncols=3, frameon=False)
             figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
             url.write(_data_url("image/svg+xml", svg.getvalue()))
 

@@ -19,7 +19,7 @@ def product(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
         with np.errstate(all="ignore"):  # NaN rows give NaN scores quietly, as they do in torch
             result = np.matmul(left.numpy(), right.numpy(), out=None if out is None else out.numpy())
         return torch.from_numpy(result)
-    if left.is_cpu and len(left) == 1 and out is None and right.numel() >= 2**19 and right.T.is_contiguous():
+    if left.is_cpu and len(left) == 1 and out is None and right.numel() >= 2**18 and right.T.is_contiguous():
         # MKL gives a single row one thread; as a batch of slices it gets them all.
         slices = right.T.unflatten(0, (math.gcd(right.shape[1], torch.get_num_threads()), -1))
         return torch.bmm(left.expand(len(slices), 1, -1), slices.mT).view(1, -1)

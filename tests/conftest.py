@@ -1,0 +1,71 @@
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+from sklearn.datasets import load_digits
+
+import oodscope
+from oodscope.models.networks import demo_network
+from oodscope.training.loop import train_classifier
+
+settings.register_profile("quick", max_examples=60, derandomize=True, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+def require(found, what):
+    """Skip without it, except in CI, where everything must run."""
+    if not found:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+    return found
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    folder = Path(__file__).parents[2] / "shared" / "data"
+    require(folder.is_dir(), "the data sets in ../shared/data")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    program = require(shutil.which("chromium") or shutil.which("google-chrome"), "Chromium on the PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program)
+
+
+@pytest.fixture(scope="session")
+def digits():
+    """8×8 digits: 0 to 5 as train, holdout and test, and the others as novel."""
+    data = load_digits()
+    order = torch.randperm(len(data.target), generator=torch.Generator().manual_seed(1))
+    images, labels = torch.tensor(data.images[:, None] / 16).float()[order], torch.tensor(data.target)[order]
+    parts = (labels < 6).nonzero()[:, 0].tensor_split([500, 800])
+    sets = {name: (images[rows], labels[rows]) for name, rows in zip(("train", "holdout", "test"), parts, strict=True)}
+    return sets | {"novel": (images[labels >= 6], labels[labels >= 6])}
+
+
+@pytest.fixture(scope="session")
+def trained(digits):
+    return train_classifier(demo_network, *digits["train"], epochs=20, batch_size=32).state_dict()
+
+
+@pytest.fixture
+def model(trained):
+    network = demo_network()
+    network.load_state_dict(trained)
+    return network.eval()
+
+
+@pytest.fixture
+def guard(model, digits):
+    return oodscope.fit(model, digits["train"], digits["holdout"])

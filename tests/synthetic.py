@@ -1,0 +1,26 @@
+"""Synthetic features, and comparisons that several test files use."""
+
+import numpy as np
+import torch
+
+from oodscope import Features
+
+
+def clusters(rows, classes=4, width=16, seed=0, novel=False):
+    """Class clusters with a head that classifies them. Novel rows lie between and beside the classes."""
+    world, random = np.random.default_rng(99), np.random.default_rng(seed)
+    means = np.linalg.qr(world.normal(size=(width, classes)))[0].T * 7
+    mixing = np.eye(width) + world.normal(size=(width, width)) / (2 * width**0.5)
+    labels = np.arange(rows) % classes
+    noise = random.normal(size=(rows, width)) @ mixing
+    embedding = 2.5 * (noise - noise @ means.T @ means / 49) if novel else means[labels] + noise
+    style = random.normal(size=(rows, 6)) + 5 * novel
+    head = torch.tensor(means / 7).float(), torch.tensor(world.normal(size=classes) / 10).float()
+    return Features(embedding.astype(np.float32), labels=labels, head=head, layers={"low": style.astype(np.float32)})
+
+
+def assert_same_findings(found, expected):
+    for column in ("prediction", "label", "verdict"):
+        np.testing.assert_array_equal(getattr(found, column), getattr(expected, column))
+    for column in ("score", "confidence", "p_value", "shift_p_value"):
+        np.testing.assert_allclose(getattr(found, column), getattr(expected, column), rtol=1e-3, atol=1e-3)

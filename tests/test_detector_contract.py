@@ -1,0 +1,165 @@
+"""What every registered detector must do."""
+
+import numpy as np
+import pytest
+import torch
+from synthetic import assert_same_findings, clusters
+
+import oodscope
+from oodscope import Detector, Features, Needs, OodscopeError
+from oodscope.detectors import REGISTRY, ModelDetector
+
+EVERY = sorted(REGISTRY)
+ON_FEATURES = [name for name in EVERY if not issubclass(REGISTRY[name], ModelDetector)]
+LEARNING = [name for name in ON_FEATURES if oodscope.detector(name).tensors()]
+
+
+@pytest.mark.parametrize("name", ON_FEATURES)
+class TestOnFeatures:
+    def test_scores_novel_rows_higher(self, name):
+        fitted = oodscope.detector(name).fit(clusters(800))
+        known, novel = fitted.score(clusters(200, seed=1)), fitted.score(clusters(200, seed=2, novel=True))
+        assert oodscope.evaluate_scores(known, novel).auroc > 0.9
+
+    def test_a_score_depends_on_its_row_alone(self, name):
+        fitted, rows = oodscope.detector(name).fit(clusters(400)), clusters(30, seed=1)
+        together = fitted.score(rows)
+        fitted.score(clusters(50, novel=True))
+        alone = torch.cat([fitted.score(rows[i : i + 1]) for i in range(30)])
+        order = torch.randperm(30)
+        torch.testing.assert_close(alone, together, rtol=1e-4, atol=1e-4)
+        torch.testing.assert_close(fitted.score(rows[order]), together[order], rtol=1e-4, atol=1e-4)
+
+    def test_a_nan_row_spoils_only_itself(self, name):
+        fitted, rows = oodscope.detector(name).fit(clusters(400)), clusters(10, seed=1)
+        clean = fitted.score(rows)
+        for values in rows.matrices().values():
+            values[0] = torch.nan
+        scores = fitted.score(rows)
+        assert scores[0].isnan() and torch.equal(scores[1:], clean[1:])
+
+    def test_survives_saving(self, name, tmp_path):
+        fitted, rows = oodscope.detector(name).fit(clusters(400)), clusters(30, seed=1)
+        fitted.save(tmp_path / "d.safetensors")
+        assert torch.equal(Detector.load(tmp_path / "d.safetensors").score(rows), fitted.score(rows))
+
+    def test_refitting_forgets_and_inputs_stay_unchanged(self, name):
+        train, rows = clusters(400), clusters(30, seed=1)
+        refitted = oodscope.detector(name).fit(clusters(300, classes=3, width=8))
+        refitted.score(clusters(5, classes=3, width=8))
+        assert torch.equal(refitted.fit(train).score(rows), oodscope.detector(name).fit(train).score(rows))
+        for used, fresh in ((train, clusters(400)), (rows, clusters(30, seed=1))):
+            torch.testing.assert_close(used.matrices(), fresh.matrices(), rtol=0, atol=0)
+
+    def test_ignores_autocast(self, name):
+        expected = oodscope.detector(name).fit(clusters(400)).score(clusters(30, seed=1))
+        with torch.autocast("cpu"):
+            assert torch.equal(oodscope.detector(name).fit(clusters(400)).score(clusters(30, seed=1)), expected)
+
+    @pytest.mark.parametrize("flaw", ["dead", "repeated", "few rows", "huge", "tiny", "half", "double", "offset"])
+    def test_degenerate_features_still_separate(self, name, flaw):
+        def spoil(features):
+            weight, bias = features.head
+            change = {
+                "dead": lambda x: torch.cat([x, torch.zeros(len(x), 3)], dim=1),
+                "repeated": lambda x: torch.cat([x, x], dim=1),
+                "huge": lambda x: x * 1e4,
+                "tiny": lambda x: x * 1e-4,
+                "half": lambda x: x.half(),
+                "double": lambda x: x.double(),
+                "offset": lambda x: torch.cat([x, torch.full((len(x), 1), 3.3)], dim=1),
+            }.get(flaw, lambda x: x)
+            embedding = change(features.embedding)
+            head = torch.nn.functional.pad(weight, (0, embedding.shape[1] - weight.shape[1])), bias
+            return Features(embedding, features.logits, features.labels, head=head, layers=[change(features.style)])
+
+        width, rows = (32, 24) if flaw == "few rows" else (16, 800)
+        fitted = oodscope.detector(name).fit(spoil(clusters(rows, width=width)))
+        known, novel = (fitted.score(spoil(clusters(200, width=width, seed=1, novel=n))) for n in (False, True))
+        assert known.isfinite().all() and novel.isfinite().all()
+        assert oodscope.evaluate_scores(known, novel).auroc > 0.85
+
+    def test_identical_rows_give_finite_scores(self, name):
+        same = clusters(1)[[0] * 60].with_labels(np.arange(60) % 2)
+        fitted = oodscope.detector(name).fit(same)
+        assert fitted.score(same).isfinite().all() and fitted.score(clusters(20, novel=True)).isfinite().all()
+
+    @pytest.mark.parametrize("names", [["d", "c", "b", "a"], [1, 2, 3, 4], [-1, 0, 7, 900]])
+    def test_any_labels_will_do(self, name, names):
+        train, rows = clusters(400), clusters(30, seed=1)
+        renamed = oodscope.detector(name).fit(train.with_labels(np.array(names)[train.labels])).score(rows)
+        torch.testing.assert_close(renamed, oodscope.detector(name).fit(train).score(rows), rtol=1e-4, atol=1e-4)
+
+    def test_bad_features_are_refused(self, name):
+        train = clusters(100)
+        with pytest.raises(OodscopeError, match="empty"):
+            oodscope.detector(name).fit(train[:0])
+        other = Features(np.zeros((3, 5)), np.zeros((3, 9)), layers={"low": np.zeros((3, 2))})
+        with pytest.raises(OodscopeError, match="shape"):
+            oodscope.detector(name).fit(train).score(other)
+        train.embedding[7, 0] = torch.inf
+        with pytest.raises(OodscopeError, match=r"Row 7 .* NaN or infinity"):
+            oodscope.detector(name).fit(train)
+
+
+@pytest.mark.parametrize("name", LEARNING)
+def test_use_before_fitting_is_refused(name, tmp_path):
+    with pytest.raises(OodscopeError, match="not fitted"):
+        oodscope.detector(name).score(clusters(5))
+    with pytest.raises(OodscopeError, match="not fitted"):
+        oodscope.detector(name).save(tmp_path / "d.safetensors")
+
+
+@pytest.mark.parametrize("name", sorted(set(EVERY) - set(ON_FEATURES)))
+def test_a_detector_that_runs_the_model_refuses_features(name):
+    for use in (oodscope.detector(name).fit, oodscope.detector(name).score):
+        with pytest.raises(OodscopeError, match=r"oodscope\.fit"):
+            use(clusters(5))
+
+
+@pytest.mark.parametrize("name", EVERY)
+def test_in_a_guard(name, model, digits, tmp_path):
+    guard, inputs = oodscope.fit(model, digits["train"], digits["holdout"], name), digits["test"][0]
+    found = guard.check(inputs)
+    unlike = 1 - inputs if name == "style" else digits["novel"][0]
+    assert oodscope.evaluate_scores(found.score, guard.check(unlike).score).auroc > 0.8
+    assert_same_findings(guard.check(inputs[:20], batch_size=1), found[:20])
+    guard.save(tmp_path / "guard.safetensors")
+    assert_same_findings(oodscope.load(tmp_path / "guard.safetensors", model).check(inputs), found)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        ("kn", {}, "no detector `kn`.*knn"),
+        ("knn", {"n": 3}, "no option `n`.*k, bank_size"),
+        ("knn", {"k": 0}, "whole number"),
+        ("knn", {"k": 101}, "only 100 rows"),
+        ("energy", {"temperature": float("nan")}, "temperature"),
+        ("vim", {"dimensions": 16}, "rank"),
+    ],
+)
+def test_bad_options_are_refused(name, options, message):
+    with pytest.raises(OodscopeError, match=message):
+        oodscope.detector(name, **options).fit(clusters(100))
+
+
+def test_a_missing_part_is_named():
+    with pytest.raises(OodscopeError, match="needs head"):
+        oodscope.detector("vim").fit(Features(np.ones((9, 3)), np.ones((9, 2))))
+
+
+def test_a_detector_of_ones_own_is_one_class(model, digits, tmp_path):
+    class Margin(Detector, name="margin", needs=Needs.LOGITS):
+        weight: float = 1.0
+
+        def _score(self, features):
+            return self.weight * features.logits.topk(2).values.diff()[:, 0]
+
+    try:
+        oodscope.fit(model, digits["train"], digits["holdout"], Margin(weight=2.0)).save(tmp_path / "g")
+        found = oodscope.load(tmp_path / "g", model).check(digits["test"])
+    finally:
+        del REGISTRY["margin"]
+    top = model(digits["test"][0]).detach().sort().values
+    np.testing.assert_allclose(found.score, 2 * (top[:, -2] - top[:, -1]), atol=1e-4)
