@@ -10,7 +10,7 @@ from oodscope.cli import main
 
 
 def run(*words, stdin=b""):
-    out, err = io.StringIO(), io.StringIO()
+    out, err = io.TextIOWrapper(io.BytesIO(), write_through=True), io.StringIO()
     with (
         mock.patch.object(sys, "argv", ["oodscope", *map(str, words)]),
         mock.patch.object(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin))),
@@ -20,4 +20,4 @@ def run(*words, stdin=b""):
         try:
             main()
         except SystemExit as stop:
-            return SimpleNamespace(status=stop.code, out=out.getvalue(), err=err.getvalue())
+            return SimpleNamespace(status=stop.code, out=out.buffer.getvalue().decode(), err=err.getvalue())

@@ -48,7 +48,7 @@ def test_check_gives_the_librarys_findings(files, model):
     assert np.mean([Path(row["input"]).parent.name == row["label"].lstrip("'") for row in rows]) > 0.95
     assert rows[0]["label"] == "'=zero"  # stays text in a spreadsheet
     assert run("check", "g.safetensors", "test", *MODEL, "--out", "out.csv").out == ""
-    assert Path("out.csv").read_text() == result.out and "283/283" in result.err
+    assert Path("out.csv").read_bytes().decode() == result.out and "283/283" in result.err
 
 
 def test_a_guard_holds_no_paths(files):

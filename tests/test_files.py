@@ -14,7 +14,7 @@ EXPECTED = torch.tensor(PIXELS[:, None] / 255).float()
 
 
 def read(path, **form):
-    batches = list(open_data(path, Reading(**form)).batches)
+    batches = list(open_data(path, Reading(kind="tensor", **form)).batches)
     return torch.cat([batch.inputs for batch in batches]), batches[0]
 
 
@@ -106,7 +106,7 @@ def test_a_damaged_oversized_or_missing_file_is_refused(tmp_path, monkeypatch):
     np.savez(tmp_path / "big.npz", images=PIXELS)
     (tmp_path / "cut.npz").write_bytes((tmp_path / "big.npz").read_bytes()[:100])
     (tmp_path / "empty").mkdir()
-    monkeypatch.setattr("oodscope.data.npz.MOST_BYTES", 100)
+    monkeypatch.setattr("oodscope.data.numpy_files.MOST_BYTES", 100)
     for name, message in {"big.npz": "more than", "cut.npz": "truncated", "empty": "empty", "x": "no file"}.items():
         with pytest.raises(OodscopeError, match=message):
             read(tmp_path / name)

@@ -7,7 +7,8 @@ from torch.utils.data import DataLoader, Subset, TensorDataset
 
 import oodscope
 from oodscope import Features, OodscopeError
-from oodscope.guard.holdout import Holdout
+from oodscope.guard.conformal import Promise
+from oodscope.guard.splitting import held_out
 
 
 def test_the_three_verdicts(guard, model, digits):
@@ -166,7 +167,7 @@ def test_recalibrating_moves_thresholds_only(guard, digits):
 
 
 def test_recalibrating_on_training_data_is_refused_after_loading(tmp_path):
-    train = clusters(9000)  # more rows than the guard keeps hashes of
+    train = clusters(30_000)  # more rows than the guard keeps hashes of
     oodscope.fit(None, train, clusters(100, seed=1), "mahalanobis").save(tmp_path / "g")
     with pytest.raises(OodscopeError, match="holdout is the training data"):
         oodscope.load(tmp_path / "g").recalibrate(train[4000:4200])
@@ -222,13 +223,10 @@ def test_unseen_data_is_split(detector, model, digits):
 @pytest.mark.parametrize("seed", range(5))
 def test_a_split_is_stratified_and_keeps_groups_and_duplicates_together(seed):
     labels = np.repeat([0, 1, 2], [300, 90, 10])
-    rows = Holdout(Features(np.arange(400)[:, None]), labels, np.arange(400), [])
-    assert np.bincount(rows.split(None, 19, seed)[1].labels).tolist() == [150, 45, 5]
+    assert np.bincount(labels[held_out(labels, np.arange(400), None, Promise(), 0.5, seed)]).tolist() == [150, 45, 5]
     groups, hashes = np.arange(400) // 8, np.random.default_rng(seed).integers(4000, size=400)
-    sides = [
-        side.features.embedding[:, 0].long()
-        for side in Holdout(rows.features, labels, hashes, []).split(groups, 19, seed)
-    ]
+    apart = held_out(labels, hashes, groups, Promise(), 0.5, seed)
+    sides = [np.flatnonzero(apart), np.flatnonzero(~apart)]
     assert sum(map(len, sides)) == 400 and min(map(len, sides)) > 100
     for links in (groups, hashes):
         assert not set(links[sides[0]]) & set(links[sides[1]])

@@ -4,12 +4,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from oodscope.data.batches import Table as Table
     from oodscope.detectors import Detector as Detector
     from oodscope.detectors import Needs as Needs
     from oodscope.detectors import detector as detector
     from oodscope.detectors import fit_together as fit_together
     from oodscope.errors import OodscopeError as OodscopeError
     from oodscope.evaluation.evaluate import evaluate as evaluate
+    from oodscope.evaluation.review import review as review
     from oodscope.features import Features as Features
     from oodscope.guard.findings import Findings as Findings
     from oodscope.guard.fitting import fit as fit
@@ -17,8 +19,8 @@ if TYPE_CHECKING:
     from oodscope.guard.guard import load as load
     from oodscope.metrics.mistakes import evaluate_confidence as evaluate_confidence
     from oodscope.metrics.ranking import evaluate_scores as evaluate_scores
+    from oodscope.models.connecting import extract as extract
     from oodscope.models.normalize import Normalize as Normalize
-    from oodscope.models.observing import extract as extract
 
 # Names are imported on first use, because importing torch takes seconds and `--help` should not.
 _HOMES = {
@@ -29,14 +31,16 @@ _HOMES = {
     "Needs": "detectors",
     "Normalize": "models.normalize",
     "OodscopeError": "errors",
+    "Table": "data.batches",
     "detector": "detectors",
     "evaluate": "evaluation.evaluate",
     "evaluate_confidence": "metrics.mistakes",
     "evaluate_scores": "metrics.ranking",
-    "extract": "models.observing",
+    "extract": "models.connecting",
     "fit": "guard.fitting",
     "fit_together": "detectors",
     "load": "guard.guard",
+    "review": "evaluation.review",
 }
 __all__ = list(_HOMES)
 

@@ -164,7 +164,8 @@ class Features:
         if self.labels is None:
             return None
         numbers = as_array(self.labels)
-        return numbers if self.classes is None else np.array(self.classes)[numbers]
+        distinct = self.classes is not None and len(set(self.classes)) == len(self.classes)
+        return np.array(self.classes)[numbers] if distinct else numbers
 
     def with_labels(self, labels: Any, classes: Sequence[object] | None = None) -> Self:
         other = self._with_columns(self.matrices())
@@ -249,13 +250,13 @@ def _matrix(values: Any, what: str) -> Tensor:
     return widen(matrix)
 
 
-def _two_class(values: Tensor, dim: int) -> Tensor:
-    """One output z scores class 1 against class 0, as do the logits (0, z)."""
-    return torch.cat([torch.zeros_like(values), values], dim) if values.shape[dim] == 1 else values
+def two_class(values: Tensor, dim: int) -> Tensor:
+    """One output z scores class 1 against class 0, as do the logits (−z/2, z/2), which favour neither."""
+    return torch.cat([-values / 2, values / 2], dim) if values.shape[dim] == 1 else values
 
 
 def _logits(values: Any) -> Tensor:
-    return _two_class(_matrix(values, "logits array"), dim=1)
+    return two_class(_matrix(values, "logits array"), dim=1)
 
 
 def _layer(values: Any, what: str) -> Tensor:
@@ -272,7 +273,7 @@ def _head(head: Any) -> Head:
     bias = weight.new_zeros(len(weight)) if head[1] is None else as_tensor(head[1], "bias").to(weight)
     if bias.shape != weight.shape[:1]:
         raise OodscopeError(f"The head's bias has shape {tuple(bias.shape)}; it needs {len(weight)} entries.")
-    return Head(_two_class(weight, dim=0), _two_class(bias, dim=0))
+    return Head(two_class(weight, dim=0), two_class(bias, dim=0))
 
 
 def _labels(labels: Any, classes: Sequence[object] | None) -> tuple[Tensor | None, tuple[str, ...] | None]:

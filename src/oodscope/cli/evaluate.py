@@ -25,6 +25,12 @@ def evaluate(
         bool, typer.Option("--correct-only", help="Rank only correctly classified inputs.")
     ] = False,
     trapezoid: Annotated[bool, typer.Option("--trapezoid", help="AUPR by trapezoids, as in OpenOOD.")] = False,
+    input_column: shared.InputColumn = None,
+    label_column: shared.LabelColumn = None,
+    no_labels: shared.NoLabels = False,
+    encoding: shared.Encoding = None,
+    decimal: shared.Decimal = None,
+    sheet: shared.Sheet = None,
     device: shared.Device = None,
     batch_size: shared.BatchSize = None,
 ) -> None:
@@ -34,11 +40,12 @@ def evaluate(
 
     import oodscope
 
+    read = shared.data_reader(input_column, label_column, no_labels, encoding, decimal, sheet)
     evaluation = oodscope.evaluate(
         shared.open_guard(guard, model, weights, preprocess, device),
-        known,
-        shifted_sets,
-        novel_sets,
+        read(known),
+        {name: read(path) for name, path in shifted_sets.items()},
+        {name: read(path) for name, path in novel_sets.items()},
         correct_only=correct_only,
         trapezoid=trapezoid,
         batch_size=batch_size,

@@ -1,43 +1,67 @@
 """Options and output that several commands have in common."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from oodscope.errors import OodscopeError
 
 if TYPE_CHECKING:
-    from torch import nn
-
     from oodscope.guard.guard import Guard
-    from oodscope.models.extractor import Preprocess
     from oodscope.report.tables import Table
 
-DATA_HELP = "A folder of images (a subfolder per class), an .npz file, or saved features."
+DATA_HELP = "A folder of images or sounds, a table, a text file (- for standard input), or a NumPy file."
 UNWRAPPED_WIDTH = 200  # when output goes to a file or pipe
 
 GuardFile = Annotated[Path, typer.Argument(metavar="GUARD", help="A file written by `oodscope fit`.")]
-Model = Annotated[str | None, typer.Option(metavar="MODULE:CALLABLE", help="What builds the classifier.")]
-Weights = Annotated[Path | None, typer.Option(help="Its state_dict, as .safetensors or from torch.save.")]
+Model = Annotated[str | None, typer.Option(help="A hub name, a model's folder, or MODULE:CALLABLE that builds it.")]
+Weights = Annotated[
+    Path | None, typer.Option(help="For MODULE:CALLABLE, its state_dict, as .safetensors or from torch.save.")
+]
 Function = Annotated[
     str | None, typer.Option("--preprocess", metavar="MODULE:CALLABLE", help="Applied to each batch of inputs.")
 ]
 Device = Annotated[str | None, typer.Option(help="Such as cpu or cuda:1. By default a GPU, if there is one.")]
 BatchSize = Annotated[int | None, typer.Option(min=1, help="Rows for each forward pass.")]
+InputColumn = Annotated[
+    list[str] | None, typer.Option("--input-column", help="A table's column of inputs; repeat it for numbers.")
+]
+LabelColumn = Annotated[str | None, typer.Option(help="A table's column of class labels.")]
+NoLabels = Annotated[bool, typer.Option("--no-labels", help="Read no labels from columns or subfolders.")]
+Encoding = Annotated[str | None, typer.Option(help="Of a text file, such as cp1252. Detected by default.")]
+Decimal = Annotated[str | None, typer.Option(help="A table's decimal mark, . or ,")]
+Sheet = Annotated[str | None, typer.Option(help="The sheet of a workbook.")]
+
+
+def data_reader(
+    inputs: list[str] | None,
+    label: str | None,
+    no_labels: bool,
+    encoding: str | None,
+    decimal: str | None,
+    sheet: str | None,
+) -> Callable[[Path | None], Any]:
+    """A function that attaches these options to a path."""
+    from oodscope import Table
+
+    return lambda path: path and Table(path, inputs, False if no_labels else label, encoding, decimal, sheet)
 
 
 def model_and_preprocess(
     model: str | None, weights: Path | None, preprocess: str | None, device: str | None
-) -> "tuple[nn.Module | None, Preprocess | None]":
+) -> tuple[Any, Any]:
     from oodscope.models.opening import import_name, open_model
 
-    if model is None and (weights or preprocess):
-        raise OodscopeError("--weights and --preprocess need --model, to say what builds the classifier.")
+    is_code = model is not None and ":" in model and not Path(model).is_dir()
+    if not is_code and (weights or preprocess):
+        raise OodscopeError(
+            "--weights and --preprocess need --model MODULE:CALLABLE, to say what builds the classifier."
+        )
     return (
-        None if model is None else open_model(model, weights, device),
+        open_model(model, weights, device) if model and is_code else model,
         None if preprocess is None else import_name(preprocess),
     )
 
@@ -48,7 +72,7 @@ def open_guard(
     from oodscope.guard.guard import load
 
     network, function = model_and_preprocess(model, weights, preprocess, device)
-    return load(path, network, preprocess=function)
+    return load(path, network, preprocess=function, device=device)
 
 
 def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path | None]) -> None:

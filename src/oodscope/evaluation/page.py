@@ -1,13 +1,13 @@
 """An evaluation's results as the sections of the HTML report."""
 
 from collections.abc import Iterator
-from pathlib import PurePath
 
 import numpy as np
 
 from oodscope import storage
 from oodscope.arrays import Array
 from oodscope.evaluation import tables
+from oodscope.evaluation.previews import Preview
 from oodscope.evaluation.results import Results
 from oodscope.evaluation.sets import CheckedSet, Example
 from oodscope.metrics.calibration import equal_width_bins
@@ -44,13 +44,16 @@ def _summary(results: Results) -> str:
     return f"The guard gives the verdict novel to {', '.join(shares)}."
 
 
+def picture(preview: Preview, *lines: str) -> Picture:
+    url = None if preview.values is None else thumbnail(preview.values)
+    return Picture(url, preview.text, preview.name, [preview.short_name, *filter(None, lines)])
+
+
 def _picture(checked: CheckedSet, example: Example) -> Picture:
     found, row = checked.found, example.row
-    name = str(found.input[row]) if found.input.dtype.kind == "U" else f"row {row}"
-    lines = [PurePath(name).name, f"{found.verdict[row]}, {example.score:.3g}"]
-    lines += [f"called {found.label[row]}"] if found.label[row] else []
-    lines += [] if checked.labels is None else [f"is {checked.labels[row]}"]
-    return Picture(None if example.values is None else thumbnail(example.values), name, lines)
+    truth = "" if checked.labels is None else f"is {checked.labels[row]}"
+    called = found.label[row] and f"called {found.label[row]}"
+    return picture(example.preview, f"{found.verdict[row]}, {example.score:.3g}", called, truth)
 
 
 def _histograms(results: Results, plotter: Plotter) -> Iterator[Chart]:

@@ -5,8 +5,9 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
-from oodscope.arrays import Array, as_array
+from oodscope.arrays import Array
 from oodscope.errors import OodscopeError
+from oodscope.evaluation.previews import Preview, preview
 from oodscope.guard.findings import VERDICTS, Findings
 from oodscope.guard.guard import Guard
 
@@ -18,8 +19,7 @@ EXAMPLES = 12
 class Example:
     score: float
     row: int
-    values: Array | None
-    """The input itself; None for stored features."""
+    preview: Preview
 
 
 @dataclass(frozen=True)
@@ -45,18 +45,16 @@ class CheckedSet:
     @classmethod
     def of(cls, guard: Guard, name: str, role: Role, data: Any, batch_size: int | None) -> Self:
         what = f"set {name}"
-        batches, labelled, start = [], [], 0
+        batches, labelled = [], []
         examples: list[Example] = []
-        for seen, found in guard.stream(data, batch_size=batch_size, what=what):
+        for seen, found in guard.stream(data, batch_size=batch_size, labels=True, what=what):
             batches.append(found)
             labelled += [] if seen.labels is None else [seen.labels]
             bar = examples[-1].score if len(examples) == EXAMPLES else -np.inf
             for row in np.argsort(-found.score, kind="stable")[:EXAMPLES].tolist():
                 if found.score[row] > bar:  # false for an invalid row's NaN
-                    values = None if seen.inputs is None else as_array(seen.inputs[row]).copy()
-                    examples.append(Example(found.score[row], start + row, values))
+                    examples.append(Example(found.score[row], seen.start + row, preview(seen, row)))
             examples = sorted(examples, key=lambda example: -example.score)[:EXAMPLES]
-            start += len(found)
         found = Findings.concatenate(batches)
         if (found.verdict == "invalid").all():
             raise OodscopeError(f"Every input of the {what} is invalid; the first {found.reason[0]}. Mend them.")

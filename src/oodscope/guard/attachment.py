@@ -3,14 +3,14 @@
 from dataclasses import asdict, dataclass
 from typing import Any, Self
 
-from torch import nn
-
-from oodscope.data.batches import Reading
 from oodscope.errors import OodscopeError
+from oodscope.models.adapter import Adapter
 from oodscope.models.anatomy import Anatomy, Tap
-from oodscope.models.extractor import Extractor, Preprocess, Shape
+from oodscope.models.extractor import Extractor, Shape
 from oodscope.models.fingerprint import Probe, WeightsWatch, weights_hash
 from oodscope.models.normalize import Normalize
+from oodscope.models.opening import adapter_for, choose_device
+from oodscope.models.pretrained.loading import open_pretrained
 from oodscope.storage import Json, Tensors
 
 ANOTHER_MODEL = "Pass the model and weights that it was fitted on, or fit a new guard."
@@ -21,7 +21,8 @@ class Attachment:
     anatomy: Anatomy
     input_shape: Shape
     preprocess: Json | str | None
-    """`Normalize`'s numbers, or "custom" for code, which a file never holds."""
+    """`Normalize`'s numbers; "own" for a pretrained model's; or "custom" for code, which a file never holds."""
+    hub_name: str | None
     weights: str
     probe: Probe
     response: Tensors
@@ -31,35 +32,47 @@ class Attachment:
 
     @classmethod
     def of(cls, extractor: Extractor, probe: Probe) -> Self:
-        input_shape = extractor.settle_shape()
-        step = extractor.preprocess
-        preprocess = vars(step) if isinstance(step, Normalize) else None if step is None else "custom"
+        input_shape, adapter = extractor.settle_shape(), extractor.adapter
+        preprocess: Json | str | None = "own" if adapter.kind != "tensor" else None
+        if adapter.preprocess is not None:
+            preprocess = vars(adapter.preprocess) if isinstance(adapter.preprocess, Normalize) else "custom"
         weights, response = weights_hash(extractor.model), probe.response(extractor)
-        attachment = cls(extractor.anatomy, input_shape, preprocess, weights, probe, response)
+        attachment = cls(extractor.anatomy, input_shape, preprocess, adapter.hub_name, weights, probe, response)
         attachment._connection = extractor, WeightsWatch(extractor.model)
         return attachment
 
-    def connect(self, model: nn.Module, preprocess: Preprocess | None) -> None:
-        if weights_hash(model) != self.weights:
+    def connect(self, model: Any, preprocess: Any, device: str | None) -> None:
+        """With no `model`, open the one on the hub if the guard names any."""
+        adapter = self._adapter(model, preprocess, device)
+        if adapter is None:
+            return
+        if weights_hash(adapter.model) != self.weights:
             raise OodscopeError(
                 f"This guard was fitted on another model: the fingerprint of the weights differs. {ANOTHER_MODEL}"
             )
-        if preprocess is None and isinstance(self.preprocess, dict):
-            preprocess = Normalize(**self.preprocess)
-        elif preprocess is None and self.preprocess is not None:
+        if adapter.preprocess is None and self.preprocess == "custom":
             raise OodscopeError(
                 "This guard was fitted with a preprocessing function, and a guard file holds no code. "
                 "Pass the same function again, with preprocess= or --preprocess."
             )
-        modules = dict(model.named_modules())
+        modules = dict(adapter.model.named_modules())
         for tap in filter(None, (self.anatomy.head, self.anatomy.embedding, self.anatomy.style)):
             if tap.module not in modules:
                 raise OodscopeError(
                     f"This guard was fitted on another model, which had a layer `{tap.module}`. {ANOTHER_MODEL}"
                 )
-        extractor = Extractor(model, preprocess, self.anatomy, self.input_shape)
+        extractor = Extractor(adapter, self.anatomy, self.input_shape)
         self.probe.verify(extractor, self.response)
-        self._connection = extractor, WeightsWatch(model)
+        self._connection = extractor, WeightsWatch(adapter.model)
+
+    def _adapter(self, model: Any, preprocess: Any, device: str | None) -> Adapter | None:
+        if model is None:
+            return (
+                None if self.hub_name is None else open_pretrained(self.hub_name, choose_device(device), trusted=False)
+            )
+        if preprocess is None and isinstance(self.preprocess, dict):
+            preprocess = Normalize(**self.preprocess)
+        return adapter_for(model, preprocess, device, plain=self.preprocess != "own" and not isinstance(model, str))
 
     def extractor(self) -> Extractor | None:
         """None if the guard was opened without its model. Refuses a model that has been trained since."""
@@ -80,6 +93,7 @@ class Attachment:
             "anatomy": asdict(self.anatomy),
             "input_shape": self.input_shape,
             "preprocess": self.preprocess,
+            "hub_name": self.hub_name,
             "weights": self.weights,
             "probe": asdict(self.probe),
         }
@@ -91,11 +105,6 @@ class Attachment:
         }
         probe = Probe(**content["probe"] | {"shape": tuple(content["probe"]["shape"])})
         shape = tuple(content["input_shape"])
-        return cls(Anatomy(**anatomy), shape, content["preprocess"], content["weights"], probe, response)
-
-
-def reading_like(shape: tuple[int, ...], model_device: str | None, batch_size: int | None) -> Reading:
-    """Image files take the channels and size of the inputs that the guard was fitted on."""
-    if len(shape) == 3 and shape[0] in (1, 3):
-        return Reading(batch_size, model_device, shape[0], (shape[1], shape[2]))
-    return Reading(batch_size, model_device)
+        return cls(
+            Anatomy(**anatomy), shape, content["preprocess"], content["hub_name"], content["weights"], probe, response
+        )

@@ -43,15 +43,16 @@ class Calibration:
         confidence: Confidence | None = None,
     ) -> Self:
         """A holdout without labels keeps the `confidence` given."""
-        logits = scorer.logits(holdout.features)
+        features = scorer.complete(holdout.features)
+        logits = features.logits
         predictions = predictions_from(logits, len(holdout))
         truth = None
         if logits is not None and holdout.labels is not None:
             truth = classes.encode(holdout.labels, "holdout")
-            if scorer.stand_in is None:
+            if not scorer.own_head:
                 require_agreement(classes, truth, predictions)
             confidence = Confidence.fit(logits, torch.from_numpy(truth))
-        scores, shift_scores = scorer.holdout_novelty(holdout, extractor), scorer.shift(holdout.features)
+        scores, shift_scores = scorer.holdout_novelty(features, holdout.inputs, extractor), scorer.shift(features)
         return cls(promise, confidence, scores, shift_scores, predictions, truth).promising(promise, classes)
 
     def promising(self, promise: Promise, classes: Classes) -> Self:

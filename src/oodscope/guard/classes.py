@@ -21,14 +21,20 @@ class Classes:
     """In the order of the outputs."""
     numbers_are_names: bool
     """Whether the label 3 means the class named "3", or else the fourth class."""
+    aliases: tuple[str, ...] = ()
+    """What the data calls the classes, where that differs."""
 
     @cached_property
     def _positions(self) -> dict[str, int]:
-        """By name; also by its other spellings (letter case, "07" for "7"), where only one name has them."""
+        """By name; also by other spellings (letter case, "07" for "7", one of a list of synonyms), where only
+        one name has them; and by number, where the names are not numbers."""
         loose: dict[str, int] = {}
         for position, name in enumerate(self.names):
-            loose[_loosely(name)] = -1 if _loosely(name) in loose else position
-        return loose | {name: position for position, name in enumerate(self.names)}
+            for spelling in {_loosely(part) for part in (name, *name.split(","))}:
+                loose[spelling] = -1 if spelling in loose else position
+        numbers = {} if self.numbers_are_names else {str(position): position for position in range(len(self.names))}
+        exact = ({name: position for position, name in enumerate(names)} for names in (self.names, self.aliases))
+        return numbers | loose | next(exact) | next(exact)
 
     @cached_property
     def _labels(self) -> Array:
@@ -53,7 +59,8 @@ class Classes:
             raise OodscopeError(
                 f"The {what} has labels that are not classes of the model: {listing(np.unique(labels[indices < 0]))}"
                 f". Its classes are {listing(self.names)}. Relabel those rows, or fit with classes= or --classes "
-                "naming every class in the order of the model's outputs."
+                "naming every class in the order of the model's outputs. If the labels are for another task, give "
+                "--no-labels, or --new-head to have a classifier fitted for them."
             )
         return indices
 
@@ -72,8 +79,12 @@ def choose_classes(
     seen: Sequence[Array],
     labels: Array | None,
     predictions: Array | None,
+    aliased: bool = False,
 ) -> Classes:
-    """Of the usual ways to order the labels `seen`, the one under which the holdout's predictions are best."""
+    """Of the usual ways to order the labels `seen`, the one under which the holdout's predictions are best.
+
+    With `aliased`, the names `given` are a pretrained model's, which the data need not share.
+    """
     distinct = [np.unique(part) for part in seen]
     for part in distinct:
         _require_labelled(part, "data")
@@ -82,13 +93,19 @@ def choose_classes(
         met = met.extended(part)
     names = sorted(met.names)
     if given is not None:
-        readings = list(_readings(_given_names(given, outputs)))
+        own = _given_names(given, outputs)
+        readings = list(_readings(own))
+        if not set(map(_loosely, names)) & set(map(_loosely, own)):  # the data has other names for the classes
+            orders = (
+                _orders(len(own), stated, names) if aliased else [stated] if stated and len(stated) == len(own) else []
+            )
+            readings += [Classes(own, all(map(WHOLE_NUMBER.fullmatch, order)), order) for order in orders]
     else:
         readings = [reading for order in _orders(outputs, stated, names) for reading in _readings(order)]
     fitting = [reading for reading in readings if all((reading.find(part) >= 0).all() for part in distinct)]
     if not fitting and given is not None:
         for part in distinct:
-            readings[-1].encode(part, "data")
+            readings[0].encode(part, "data")
     if not fitting:
         raise OodscopeError(
             f"The model has {outputs} outputs, but the data has {len(names)} labels ({listing(names)}), so it "
@@ -104,7 +121,12 @@ def require_agreement(classes: Classes, truth: Array, predictions: Array) -> Non
     count = len(classes.names)
     present, sizes = np.unique(truth, return_counts=True)
     accuracy, chance = float((truth == predictions).mean()), 1 / (len(present) if len(present) > 1 else count)
-    if accuracy <= chance + min(3 * math.sqrt(chance * (1 - chance) / len(truth)), (1 - chance) / 2):
+    margin = min(3 * math.sqrt(chance * (1 - chance) / len(truth)), (1 - chance) / 2)
+    # With unbalanced classes, answers that ignore the input can be right far more often than that.
+    blind = float(sizes @ np.bincount(predictions, minlength=count)[present]) / len(truth) ** 2
+    if len(truth) - sizes.max() >= 20 and blind > chance + margin:
+        chance, margin = blind, (1 - blind) / 20
+    if accuracy <= chance + margin:
         raise OodscopeError(
             f"The model's accuracy on the holdout is {accuracy:.1%}, near chance ({chance:.1%}). Check that "
             f"its weights are loaded and its preprocessing is applied. If so, the labels are out of order. "
@@ -146,8 +168,8 @@ def _readings(names: tuple[str, ...]) -> Iterator[Classes]:
 def _require_labelled(labels: Array, what: str) -> None:
     if labels.dtype.kind == "U" and (labels == "").any():
         raise OodscopeError(
-            f"In the {what}, some inputs have labels and others none. In a folder of class folders, move "
-            "every image into the folder of its class."
+            f"In the {what}, some inputs have labels and others none. Fill in the label column, or move "
+            "every file into the folder of its class; or give --no-labels."
         )
 
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from oodscope.data.batches import Columns
 from oodscope.detectors import Detector
 from oodscope.errors import listing
 from oodscope.guard.attachment import Attachment
@@ -12,14 +13,21 @@ from oodscope.report.tables import Table
 
 
 def describe(
-    scorer: Scorer, calibration: Calibration, classes: Classes, attachment: Attachment | None, training_rows: int
+    scorer: Scorer,
+    calibration: Calibration,
+    classes: Classes,
+    attachment: Attachment | None,
+    columns: Columns | None,
+    training_rows: int,
 ) -> Table:
     anatomy = None if attachment is None else attachment.anatomy
     rows = {
-        "Model": _model(scorer, attachment),
+        "Model": _model(attachment) + ("; a linear classifier was fitted on it" if scorer.own_head else ""),
+        "Columns": "" if columns is None else f"input: {listing(columns.inputs)}; label: {columns.label or 'none'}",
         "Classes": f"{len(classes.names)}: {listing(classes.names)}" if classes.names else "none",
         "Novelty": _detector(scorer.detector),
-        "Embedding": _signal(scorer, "embedding", anatomy and anatomy.embedding) or "not used",
+        "Embedding": _signal(scorer, "embedding", anatomy and (anatomy.embedding or "the encoder's output"))
+        or "not used",
         "Style": _signal(scorer, "layers", anatomy and anatomy.style)
         or "no style signal, so no input is ever called shifted",
         "Rows": f"{training_rows:,} fitted the detector; {len(calibration.scores):,} others set the thresholds",
@@ -31,14 +39,15 @@ def describe(
     return Table("Guard", (), [(name, text) for name, text in rows.items() if text], text_columns=2)
 
 
-def _model(scorer: Scorer, attachment: Attachment | None) -> str:
+def _model(attachment: Attachment | None) -> str:
     if attachment is None:
-        stand_in = "" if scorer.stand_in is None else "; the nearest class Gaussian predicts"
-        return f"none (stored features){stand_in}"
+        return "none, the data is numbers already"
+    named = f"{attachment.hub_name}, " if attachment.hub_name else ""
     shape = "×".join("any" if length is None else str(length) for length in attachment.input_shape)
     step = attachment.preprocess
-    after = ", after Normalize" if isinstance(step, dict) else ", after a preprocessing function"
-    return f"fingerprint {attachment.weights[:12]}; takes inputs of {shape}{after if step else ''}"
+    after = ", after Normalize" if isinstance(step, dict) else ", after a preprocessing function" if step else ""
+    takes = "its own preprocessing" if step == "own" else f"inputs of {shape}{after}"
+    return f"{named}fingerprint {attachment.weights[:12]}, with {takes}"
 
 
 def _detector(detector: Detector) -> str:
@@ -49,7 +58,7 @@ def _detector(detector: Detector) -> str:
 
 def _signal(scorer: Scorer, part: str, place: object) -> str:
     widths = [width for name, width in scorer.widths.items() if name.startswith(part)]
-    return f"{widths[0]} numbers from {place or 'the stored features'}" if widths else ""
+    return f"{widths[0]} numbers from {place or 'the data'}" if widths else ""
 
 
 def _promise(calibration: Calibration) -> str:

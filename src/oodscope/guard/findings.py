@@ -1,19 +1,13 @@
 """What a guard says about each input."""
 
-import csv
-import math
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from typing import TextIO
 
 import numpy as np
 
 from oodscope.arrays import Array
 
 VERDICTS = ("known", "shifted", "novel", "invalid")
-CSV_COLUMNS = ("input", "label", "confidence", "verdict", "p_value", "shift_p_value", "score", "prediction", "reason")
-FORMULA = re.compile(r"[\t\r]|\s*(?![+-]\d+(\.\d+)?$)[=+\-@]")
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,7 +15,7 @@ class Findings:
     """NumPy arrays with one entry per input, in order. An invalid input has NaN for every number."""
 
     input: Array
-    """The file's path, or the row's position."""
+    """The file's path, the text, or the row's identifier or position."""
     prediction: Array
     """The classifier's own answer, as a class index; −1 where there is none."""
     label: Array
@@ -53,18 +47,3 @@ class Findings:
     def counts(self) -> dict[str, int]:
         """How many inputs got each verdict."""
         return {verdict: int((self.verdict == verdict).sum()) for verdict in VERDICTS}
-
-    def write_csv(self, stream: TextIO, header: bool = True) -> None:
-        writer = csv.writer(stream, lineterminator="\n")
-        if header:
-            writer.writerow(CSV_COLUMNS)
-        writer.writerows(zip(*(_cells(getattr(self, column)) for column in CSV_COLUMNS), strict=True))
-
-
-def _cells(column: Array) -> list[object]:
-    values = column.tolist()
-    if column.dtype.kind == "f":
-        return ["" if math.isnan(value) else f"{value:.8g}" for value in values]
-    if column.dtype.kind == "U":  # the apostrophe keeps a spreadsheet from running a name as a formula
-        return [f"'{text}" if FORMULA.match(text) else text for text in values]
-    return list(values)

@@ -7,15 +7,15 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from torch import nn
 
 from oodscope import storage
 from oodscope.arrays import as_array
-from oodscope.data.batches import Reading
+from oodscope.data.batches import Columns, Reading, Source
 from oodscope.data.opening import open_data
 from oodscope.detectors import Detector
 from oodscope.errors import OodscopeError
-from oodscope.guard.attachment import Attachment, reading_like
+from oodscope.features import Features
+from oodscope.guard.attachment import Attachment
 from oodscope.guard.calibration import Calibration, predictions_from
 from oodscope.guard.classes import Classes
 from oodscope.guard.confidence import Confidence
@@ -23,8 +23,7 @@ from oodscope.guard.description import describe
 from oodscope.guard.findings import Findings
 from oodscope.guard.holdout import Holdout, UsedRows
 from oodscope.guard.scorer import Scorer
-from oodscope.models.borrowing import unwrap
-from oodscope.models.extractor import Extractor, Preprocess
+from oodscope.models.extractor import Extractor
 from oodscope.models.observing import Observation, first_batch, observe
 from oodscope.report.tables import Table
 
@@ -38,6 +37,8 @@ class Guard:
     class_order: Classes
     attachment: Attachment | None
     """None for a guard on stored features."""
+    columns: Columns | None
+    """Those that it was fitted on, if that was a table."""
     used: UsedRows
     training_rows: int
 
@@ -58,11 +59,12 @@ class Guard:
         return Findings.concatenate([found for _, found in self.stream(inputs, batch_size=batch_size)])
 
     def stream(
-        self, inputs: Any, *, batch_size: int | None = None, what: str = "data to check"
+        self, inputs: Any, *, batch_size: int | None = None, labels: bool = False, what: str = "data to check"
     ) -> Iterator[tuple[Observation, Findings]]:
-        """`check` one batch at a time, each with its inputs and labels."""
+        """`check` one batch at a time, each with its inputs and features, and if asked its labels."""
         extractor = self._extractor()
-        return ((seen, self._judge(seen, extractor)) for seen in self._observe(inputs, extractor, batch_size, what))
+        source = self._open(inputs, extractor, batch_size, labels, what)
+        return ((seen, self._judge(seen, extractor)) for seen in observe(extractor, source, f"Reading the {what}"))
 
     def recalibrate(
         self,
@@ -89,7 +91,8 @@ class Guard:
             self.calibration = self.calibration.promising(promise, self.class_order)
             return self
         extractor = self._extractor()
-        rows = Holdout.collect(self._observe(holdout, extractor, batch_size, "holdout"), self.scorer.reruns_model)
+        seen = observe(extractor, self._open(holdout, extractor, batch_size, True, "holdout"), "Recalibrating", True)
+        rows = Holdout.join(Holdout.batches(seen, self.scorer.reruns_model, "holdout"))
         fresh = self.used.fresh(rows, promise)
         confidence = self.calibration.confidence
         self.calibration = Calibration.on(fresh, self.scorer, extractor, self.class_order, promise, confidence)
@@ -97,7 +100,9 @@ class Guard:
 
     def describe(self) -> Table:
         """What the guard uses and what it promises. Printing the guard shows the same."""
-        return describe(self.scorer, self.calibration, self.class_order, self.attachment, self.training_rows)
+        return describe(
+            self.scorer, self.calibration, self.class_order, self.attachment, self.columns, self.training_rows
+        )
 
     def __str__(self) -> str:
         return str(self.describe())
@@ -108,6 +113,7 @@ class Guard:
     def save(self, path: storage.PathLike) -> None:
         """Write one safetensors file. If this fails, a file already at `path` stays whole."""
         content: storage.Json = {"classes": asdict(self.class_order), "training_rows": self.training_rows}
+        content["columns"] = self.columns and asdict(self.columns)
         tensors = {f"used.{name}": torch.from_numpy(hashes) for name, hashes in vars(self.used).items()}
         parts = {"scorer": self.scorer.export(), "calibration": self.calibration.export()}
         if self.attachment is not None:
@@ -123,29 +129,27 @@ class Guard:
             self.scorer.to(extractor.device)
         return extractor
 
-    def _observe(
-        self, data: Any, extractor: Extractor | None, batch_size: int | None, what: str
-    ) -> Iterator[Observation]:
-        reading = Reading(batch_size)
-        if self.attachment is not None:
-            device = None if extractor is None else extractor.device.type
-            reading = reading_like(self.attachment.probe.shape, device, batch_size)
+    def _open(self, data: Any, extractor: Extractor | None, batch_size: int | None, labels: bool, what: str) -> Source:
+        reading = Reading(batch_size, labels=labels, classes=self.classes, columns=self.columns)
+        if self.attachment is not None and extractor is not None:
+            reading = replace(reading, model_device=extractor.device.type, kind=extractor.adapter.kind)
+            reading = self.attachment.probe.reading(reading)
         source = open_data(data, reading)
-        raw = isinstance(first_batch(source, what).inputs, torch.Tensor)
-        if raw and extractor is None and self.attachment is not None:
+        if not isinstance(first_batch(source, what).inputs, Features) and extractor is None and self.attachment:
             raise OodscopeError(
                 "This guard needs its model to check raw inputs. Open it with oodscope.load(path, model), "
-                "or name the model with --model and --weights."
+                "or name the model with --model."
             )
-        return observe(extractor, source, f"Reading the {what}")
+        return source
 
     @torch.inference_mode()
     def _judge(self, seen: Observation, extractor: Extractor | None) -> Findings:
         calibration, rows = self.calibration, len(seen)
-        logits = self.scorer.logits(seen.features)
+        features = self.scorer.complete(seen.features)
+        logits = features.logits
         prediction = predictions_from(logits, rows)
-        score = self.scorer.novelty(seen.features, seen.inputs, extractor)
-        shift_score = self.scorer.shift(seen.features)
+        score = self.scorer.novelty(features, seen.inputs, extractor)
+        shift_score = self.scorer.shift(features)
         p_value, shift_p_value, verdict = calibration.judge(score, shift_score, prediction)
         shift_score = np.full(rows, np.nan) if shift_score is None else shift_score
         softmax, confidence = np.full((2, rows), np.nan)
@@ -162,32 +166,35 @@ class Guard:
         return Findings(seen.names, prediction, self.class_order.labels_of(prediction), *numbers, verdict, reason)
 
 
-def load(path: storage.PathLike, model: nn.Module | None = None, *, preprocess: Preprocess | None = None) -> Guard:
+def load(path: storage.PathLike, model: Any = None, *, preprocess: Any = None, device: str | None = None) -> Guard:
     """Open a saved guard for the model it was fitted on; any other is refused. The file runs no code.
 
     Args:
         path: the guard's file.
-        model: leave it out for a guard on stored features, or to check only stored features.
+        model: as for `fit`. Leave it out if that was given None or a hub name, or to check only stored features.
         preprocess: the function that `fit` was given. `oodscope.Normalize` is saved, and needs no repeating.
+        device: for a model that is opened by name; by default a GPU, if there is one.
     """
     with storage.reading_tensors(path, "guard") as (content, tensors):
 
         def saved(name: str) -> tuple[storage.Json, storage.Tensors]:
             return content[name], storage.unnest(name, tensors)
 
+        classes = content["classes"]
         guard = Guard(
             Scorer.restore(*saved("scorer")),
             Calibration.restore(*saved("calibration")),
-            Classes(tuple(content["classes"]["names"]), content["classes"]["numbers_are_names"]),
+            Classes(tuple(classes["names"]), classes["numbers_are_names"], tuple(classes["aliases"])),
             Attachment.restore(*saved("model")) if "model" in content else None,
+            content["columns"] and Columns(**content["columns"]),
             UsedRows(**{name: hashes.numpy() for name, hashes in storage.unnest("used", tensors).items()}),
             content["training_rows"],
         )
-    if model is not None:
-        if guard.attachment is None:
-            raise OodscopeError(
-                "This guard was fitted on stored features, with no model to compare this one with. "
-                "Open it without a model, and check features."
-            )
-        guard.attachment.connect(unwrap(model), preprocess)
+    if guard.attachment is not None:
+        guard.attachment.connect(model, preprocess, device)
+    elif model is not None:
+        raise OodscopeError(
+            "This guard was fitted on stored features, with no model to compare this one with. "
+            "Open it without a model, and check features."
+        )
     return guard

@@ -1,25 +1,22 @@
-"""Ordinary rows that the model never saw: collecting them, splitting them, and keeping used rows out."""
+"""Ordinary rows that the model never saw: collecting them, and keeping used rows out."""
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from oodscope.arrays import Array, as_labels
+from oodscope.arrays import Array
 from oodscope.data.hashing import row_hashes
 from oodscope.errors import OodscopeError
 from oodscope.features import Features
 from oodscope.guard.conformal import Promise
 from oodscope.models.observing import Observation
 
-SKETCH_ROWS = 4096
-MOST_SPLIT_OFF = 10_000
-
-Rows: TypeAlias = tuple[Features, Array | None, Array]
-"""A batch of features, with its labels and hashes."""
+SKETCH_ROWS = 16_384
+NEAR_COPY_ROWS = 500
 
 
 def hashes_of(seen: Observation) -> Array:
@@ -35,20 +32,23 @@ class Holdout:
     """In batches; kept only for a detector that runs the model again."""
 
     @staticmethod
-    def collect(observations: Iterable[Observation], keep_inputs: bool, what: str = "holdout") -> "Holdout":
-        features, labels, hashes, inputs = [], [], [], []
+    def batches(observations: Iterable[Observation], keep_inputs: bool, what: str) -> Iterator["Holdout"]:
         for seen in observations:
             seen.require_valid(what)
-            features.append(seen.features.with_labels(None).map(torch.clone))
-            hashes.append(hashes_of(seen))
-            labels += [] if seen.labels is None else [seen.labels]
-            inputs += [seen.inputs.clone()] if keep_inputs and seen.inputs is not None else []
-        if not features:
-            raise OodscopeError(f"The {what} is empty. Give rows that the model was not trained on.")
-        if 0 < len(labels) < len(features):
-            raise OodscopeError(f"Only some batches of the {what} have labels. Label all of them, or none.")
-        joined = np.concatenate(labels) if labels else None
-        return Holdout(Features.concatenate(features), joined, np.concatenate(hashes), inputs)
+            inputs = [seen.inputs.clone()] if keep_inputs and isinstance(seen.inputs, Tensor) else []
+            yield Holdout(seen.features.with_labels(None).map(torch.clone), seen.labels, hashes_of(seen), inputs)
+
+    @staticmethod
+    def join(batches: Iterable["Holdout"]) -> "Holdout":
+        parts = list(batches)
+        if not parts:
+            raise OodscopeError("The holdout is empty. Give rows that the model was not trained on.")
+        return Holdout(
+            Features.concatenate([part.features for part in parts]),
+            joined_labels([part.labels for part in parts]),
+            np.concatenate([part.hashes for part in parts]),
+            [batch for part in parts for batch in part.inputs],
+        )
 
     def __len__(self) -> int:
         return len(self.hashes)
@@ -61,44 +61,12 @@ class Holdout:
         labels = None if self.labels is None else self.labels[keep]
         return Holdout(self.features[keep], labels, self.hashes[keep], [batch for batch in inputs if len(batch)])
 
-    def split(self, groups: Any, least: int, seed: int) -> tuple["Holdout", "Holdout"]:
-        """Rows to fit on and rows to hold out: at random within each class, never dividing a group or
-        parting duplicates."""
-        units = _units(self.hashes, groups)
-        _, first_rows, sizes = np.unique(units, return_index=True, return_counts=True)
-        if len(sizes) < 2:
-            raise OodscopeError("The rows are all duplicates or of one group, so they cannot be split. Add others.")
-        strata = np.zeros(len(sizes)) if self.labels is None else self.labels[first_rows]
-        # Each class's units are shuffled and spread evenly over [0, 1], so any prefix is stratified.
-        random = np.random.default_rng(seed)
-        shuffled = np.lexsort((random.random(len(sizes)), strata))
-        _, starts, counts = np.unique(strata[shuffled], return_index=True, return_counts=True)
-        ranks = np.arange(len(sizes)) - np.repeat(starts, counts)
-        places = (ranks + 1 + random.random(len(sizes)) * 1e-3) / np.repeat(counts, counts)
-        order = shuffled[np.argsort(places)]
-        wanted = max(least, min(len(self) // 2, MOST_SPLIT_OFF))
-        taken = min(int(np.searchsorted(sizes[order].cumsum(), wanted)) + 1, len(sizes) - 1)
-        held = np.isin(units, order[:taken])
-        return self.where(~held), self.where(held)
 
-    def in_batches(self, rows: int = 8192) -> Iterator[Rows]:
-        for start in range(0, len(self), rows):
-            part = slice(start, start + rows)
-            yield self.features[part], None if self.labels is None else self.labels[part], self.hashes[part]
-
-
-def _units(hashes: Array, groups: Any) -> Array:
-    """A number from 0 for each row, shared by rows that a group or a duplicate links."""
-    duplicates = np.unique(hashes, return_inverse=True)[1]
-    if groups is None:
-        return duplicates
-    from scipy.sparse import coo_array, csgraph  # slow to import, and rarely needed
-
-    numbers = np.unique(as_labels(groups), return_inverse=True)[1]
-    if len(numbers) != len(hashes):
-        raise OodscopeError(f"There are {len(hashes)} rows but {len(numbers)} groups entries; give one a row.")
-    links = coo_array((np.ones(len(hashes)), (duplicates, len(hashes) + numbers)), shape=(2 * len(hashes),) * 2)
-    return np.unique(csgraph.connected_components(links, directed=False)[1][duplicates], return_inverse=True)[1]
+def joined_labels(batches: list[Array | None]) -> Array | None:
+    labelled = [labels for labels in batches if labels is not None]
+    if 0 < len(labelled) < len(batches):
+        raise OodscopeError("Only some batches of the data have labels. Label all of them, or none.")
+    return np.concatenate(labelled) if labelled else None
 
 
 def _no_hashes() -> Array:
@@ -138,3 +106,17 @@ def require_mostly_unseen(trained: int, rows: int) -> None:
             "training rows. Thresholds set on them would break the false-alarm rate. Give rows that the model "
             "was not trained on; if it saw none of this data, pass it as unseen= (--unseen) to have it split."
         )
+
+
+def require_no_near_copies(holdout: Features, sample: Features, training_rows: int) -> None:
+    """Features extracted twice differ by rounding, which hashes cannot see through. Such a copy lies far closer
+    to a training row than to any other row of the holdout."""
+    held, trained = (next(iter(features.matrices().values())).double() for features in (holdout, sample))
+    held = held[:: math.ceil(len(held) / NEAR_COPY_ROWS)].to(trained.device)
+    if held.shape[1] < 3:
+        return  # in so few dimensions, rows are that close by chance
+    centre = held.mean(dim=0)
+    among = torch.cdist(held - centre, held - centre).fill_diagonal_(torch.inf).amin(dim=1)
+    copies = int((torch.cdist(held - centre, trained - centre).amin(dim=1) < among / 100).sum())
+    if copies >= 3:
+        require_mostly_unseen(copies, max(copies, round(len(held) * len(trained) / training_rows)))

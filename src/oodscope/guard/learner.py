@@ -1,42 +1,57 @@
 """The one pass over the training data, which also keeps its rows apart from those that set thresholds."""
 
+from dataclasses import replace
+
 import numpy as np
+import torch
 
 from oodscope import detectors
-from oodscope.arrays import Array
+from oodscope.arrays import Array, full_precision
 from oodscope.detectors import Detector
 from oodscope.detectors.base import summariser_for
 from oodscope.errors import OodscopeError
-from oodscope.features import Features, Needs
+from oodscope.features import Features, Head, Needs
 from oodscope.guard.classes import Classes
 from oodscope.guard.conformal import Promise
-from oodscope.guard.holdout import Holdout, UsedRows, require_mostly_unseen
-from oodscope.guard.scorer import Scorer, gaussian_classifier
-from oodscope.stats.summary import MomentsOf
+from oodscope.guard.holdout import Holdout, UsedRows, require_mostly_unseen, require_no_near_copies
+from oodscope.guard.scorer import Scorer, scaled, with_head
+from oodscope.stats.classifiers import fit_head
+from oodscope.stats.summary import MomentsOf, Request, SampleOf, Summariser, Summary
 
 TUNING_SHARE, FEWEST_TUNING_ROWS, MOST_TUNING_ROWS = 0.2, 40, 500
+HEAD_SAMPLE = SampleOf(50_000, Needs.EMBEDDING)
 
 
 class Learner:
     def __init__(
-        self, detector: Detector, holdout: Holdout, classes: Classes, extra: Needs, open_classes: bool
+        self, detector: Detector, holdout: Holdout, classes: Classes, *, stored: bool, fixed_classes: bool, scale: bool
     ) -> None:
-        """`extra` is what a model adds to the features. With `open_classes` and no logits to fix their
-        number, a new label is a new class."""
-        parts = holdout.features.parts
+        """`stored` says that there is no model. With no logits and no `fixed_classes`, a new label is a new class.
+        `scale` standardises the embedding, whose columns are then a table's, each in its own unit."""
         self.classes, self.used, self.rows = classes, UsedRows(), 0
-        self._detector, self._holdout = detector, holdout
-        self._style = detectors.detector("style") if Needs.LAYERS in parts else None
+        self._detector, self._holdout, self._stored, self._scale = detector, holdout, stored, scale
+        self._parts = holdout.features.parts
+        self._style = detectors.detector("style") if Needs.LAYERS in self._parts else None
         self._detectors = [detector] if self._style is None else [detector, self._style]
-        self._needs_classifier = Needs.EMBEDDING in parts and Needs.LOGITS not in parts
-        self._open_classes = open_classes and Needs.LOGITS not in parts
-        also = [MomentsOf()] if self._needs_classifier else []
-        self._summariser = summariser_for(self._detectors, parts | extra, also)
-        self._read = detector.needs_of(parts) | Needs.LOGITS | Needs.LAYERS
-        if self._needs_classifier:
-            self._read |= Needs.EMBEDDING
+        self._open_classes = not fixed_classes and Needs.LOGITS not in self._parts
         self._held_hashes = np.unique(holdout.hashes)
         self._also_in_training = np.zeros(len(self._held_hashes), dtype=bool)
+        self._summariser: Summariser
+        self._scaling: torch.Tensor | None = None
+
+    def _start(self, first: Features, labelled: bool) -> None:
+        self._fits_head = labelled and self._parts & (Needs.EMBEDDING | Needs.LOGITS) == Needs.EMBEDDING
+        also: list[Request] = [SampleOf()] if self._stored else []
+        if self._fits_head:
+            self._parts |= Needs.LOGITS | Needs.HEAD
+            also += [MomentsOf(), HEAD_SAMPLE]
+        gradients = Needs.NOTHING if self._stored else Needs.GRADIENTS
+        self._summariser = summariser_for(self._detectors, self._parts | gradients, also)
+        if self._scale and first.embedding is not None:
+            deviation, mean = torch.std_mean(first.embedding.double(), dim=0, correction=0)
+            self._scaling = torch.stack(
+                [mean, deviation.where(deviation > 1e-12 * mean.abs(), mean.abs().clamp_min(1))]
+            )
 
     def update(self, features: Features, labels: Array | None, hashes: Array) -> None:
         features = features.with_labels(None)
@@ -45,10 +60,12 @@ class Learner:
                 f"The training features have the widths {features.widths}, but the holdout's have another "
                 f"shape: {self._holdout.features.widths}. Take both from one model, in the same way."
             )
+        if not self.rows:
+            self._start(features, labels is not None)
         if labels is not None:
             self.classes = self.classes.extended(labels) if self._open_classes else self.classes
             features = features.with_labels(self.classes.encode(labels, "training data"))
-        self._summariser.update(features)
+        self._summariser.update(scaled(features, self._scaling))
         self.rows += len(features)
         self.used.add_training(hashes)
         places = np.searchsorted(self._held_hashes, hashes).clip(max=len(self._held_hashes) - 1)
@@ -60,17 +77,25 @@ class Learner:
         require_mostly_unseen(int(np.isin(self._holdout.hashes, self.used.set_aside).sum()), len(self._holdout))
         holdout = self.used.fresh(self._holdout, promise)
         summary = self._summariser.finish()
-        for detector in self._detectors:
-            detector.learn(summary)
-        stand_in = None
-        if self._needs_classifier and summary.example.labels is not None:
-            stand_in = gaussian_classifier(summary.gaussians[MomentsOf()], len(self.classes.names))
+        if self._stored:
+            require_no_near_copies(scaled(holdout.features, self._scaling), summary.samples[SampleOf()], self.rows)
+        head = summary.example.head if self._stored and summary.example.embedding is not None else None
+        if self._fits_head:
+            with full_precision():
+                head = fit_head(summary.gaussians[MomentsOf()], summary.samples[HEAD_SAMPLE], len(self.classes.names))
+            summary = _with_logits(summary, head)
         elif summary.example.logits is None:
             self.classes = Classes((), numbers_are_names=True)
-        scorer = Scorer(self._detector, self._style, summary.example.only(self._read).widths, stand_in)
-        return scorer, self._tune(holdout, promise)
+        for detector in self._detectors:
+            detector.learn(summary)
+        read = self._detector.needs_of(self._parts) | Needs.LOGITS | Needs.LAYERS
+        if Needs.EMBEDDING not in read and not self._fits_head:
+            head = None
+        widths = summary.example.only(read if head is None else read | Needs.EMBEDDING).widths
+        scorer = Scorer(self._detector, self._style, widths, head, self._fits_head, self._scaling)
+        return scorer, self._tune(holdout, scorer, promise)
 
-    def _tune(self, holdout: Holdout, promise: Promise) -> Holdout:
+    def _tune(self, holdout: Holdout, scorer: Scorer, promise: Promise) -> Holdout:
         """Give the detector the rows that the thresholds can spare, and return the rest."""
         spare = min(int(TUNING_SHARE * len(holdout)), MOST_TUNING_ROWS)
         if type(self._detector).tune is Detector.tune or spare < FEWEST_TUNING_ROWS:
@@ -78,18 +103,26 @@ class Learner:
         # Chosen by hash: at random, whatever the order of the rows, and with duplicates together.
         tuning = holdout.hashes < np.partition(holdout.hashes, spare)[spare]
         rest = holdout.where(~tuning)
-        if tuning.sum() < FEWEST_TUNING_ROWS or _fewest_rows(rest, promise) < promise.rows_needed:
+        if (
+            tuning.sum() < FEWEST_TUNING_ROWS
+            or _fewest_rows(scorer.complete(rest.features), promise) < promise.rows_needed
+        ):
             return holdout
-        self._detector.tune(holdout.features[tuning])
+        self._detector.tune(scorer.complete(holdout.features[tuning]))
         self.used.set_aside = np.union1d(self.used.set_aside, holdout.hashes[tuning])
         return rest
 
 
-def _fewest_rows(holdout: Holdout, promise: Promise) -> int:
+def _with_logits(summary: Summary, head: Head) -> Summary:
+    samples = {
+        request: with_head(sample, head) if Needs.LOGITS in request.parts else sample
+        for request, sample in summary.samples.items()
+    }
+    return replace(summary, example=with_head(summary.example, head), samples=samples)
+
+
+def _fewest_rows(features: Features, promise: Promise) -> int:
     """How many rows the least supported threshold would have."""
-    logits = holdout.features.logits
-    if promise.per_class and logits is not None:
-        return int(logits.argmax(dim=1).unique(return_counts=True)[1].min())
-    if promise.per_class and holdout.labels is not None:
-        return int(np.unique(holdout.labels, return_counts=True)[1].min())
-    return len(holdout)
+    if promise.per_class and features.logits is not None:
+        return int(features.logits.argmax(dim=1).unique(return_counts=True)[1].min())
+    return len(features)

@@ -9,11 +9,10 @@ from torch import Tensor
 
 from oodscope import progress, storage
 from oodscope.arrays import Array
+from oodscope.data.batches import Inputs
 from oodscope.detectors import Detector, ModelDetector
 from oodscope.features import Features, Head
-from oodscope.guard.holdout import Holdout
 from oodscope.models.extractor import Extractor
-from oodscope.stats.moments import Gaussians
 
 HIGHEST_SCORE = float(np.finfo(np.float32).max)
 
@@ -24,30 +23,34 @@ class Scorer:
     style: Detector | None
     widths: dict[str, int]
     """Of the parts of `Features` that the guard reads."""
-    stand_in: Head | None
-    """The classifier for embeddings that come with labels but no logits."""
+    head: Head | None
+    """Gives the logits of embeddings that come without: the guard's own, or that of the stored features."""
+    own_head: bool
+    scaling: Tensor | None
+    """The means and deviations that bring a table's columns to one scale."""
     _device: torch.device | None = None
 
     @property
     def reruns_model(self) -> bool:
         return isinstance(self.detector, ModelDetector)
 
-    def logits(self, features: Features) -> Tensor | None:
-        features = features.matching(self.widths, "guard")
-        if self.stand_in is None or features.embedding is None:
-            return features.logits
-        return self.stand_in.logits(features.embedding)
+    def complete(self, features: Features) -> Features:
+        """The features as the detectors were fitted on them: scaled, and with logits."""
+        if self.head is not None and (self.own_head or features.logits is None):
+            features = features.matching({n: width for n, width in self.widths.items() if n != "logits"}, "guard")
+            return with_head(scaled(features, self.scaling), self.head)
+        return scaled(features.matching(self.widths, "guard"), self.scaling)
 
-    def novelty(self, features: Features, inputs: Tensor | None, extractor: Extractor | None) -> Array:
-        if isinstance(self.detector, ModelDetector) and inputs is not None and extractor is not None:
+    def novelty(self, features: Features, inputs: Inputs | None, extractor: Extractor | None) -> Array:
+        if isinstance(self.detector, ModelDetector) and isinstance(inputs, Tensor) and extractor is not None:
             return _bounded(self.detector.score_inputs(inputs.to(extractor.device), extractor.logits))
         return _bounded(self.detector.score(features))
 
-    def holdout_novelty(self, holdout: Holdout, extractor: Extractor | None) -> Array:
-        if not holdout.inputs:
-            return self.novelty(holdout.features, None, None)
-        batches = progress.track(holdout.inputs, "Calibrating", len(holdout))
-        return np.concatenate([self.novelty(holdout.features, inputs, extractor) for inputs in batches])
+    def holdout_novelty(self, features: Features, inputs: list[Tensor], extractor: Extractor | None) -> Array:
+        if not inputs:
+            return self.novelty(features, None, None)
+        batches = progress.track(inputs, "Calibrating", len(features))
+        return np.concatenate([self.novelty(features, batch, extractor) for batch in batches])
 
     def shift(self, features: Features) -> Array | None:
         return None if self.style is None else _bounded(self.style.score(features))
@@ -56,11 +59,13 @@ class Scorer:
         if device != self._device:
             for detector in filter(None, (self.detector, self.style)):
                 detector.to(device)
+            self.head = self.head and Head(*(part.to(device) for part in self.head))
             self._device = device
 
     def export(self) -> tuple[storage.Json, storage.Tensors]:
-        content: storage.Json = {"widths": self.widths, "style": None}
-        tensors = {} if self.stand_in is None else storage.nest("stand_in", self.stand_in._asdict())
+        content: storage.Json = {"widths": self.widths, "own_head": self.own_head, "style": None}
+        tensors = {} if self.head is None else storage.nest("head", self.head._asdict())
+        tensors |= {} if self.scaling is None else {"scaling": self.scaling}
         for role, detector in (("detector", self.detector), ("style", self.style)):
             if detector is not None:
                 content[role], own = detector.export()
@@ -72,23 +77,22 @@ class Scorer:
         def part(role: str) -> Detector:
             return Detector.restore(content[role], storage.unnest(role, tensors))
 
-        stand_in = storage.unnest("stand_in", tensors)
+        head = Head(**parts) if (parts := storage.unnest("head", tensors)) else None
         style = None if content["style"] is None else part("style")
-        return cls(part("detector"), style, content["widths"], Head(**stand_in) if stand_in else None)
+        return cls(part("detector"), style, content["widths"], head, content["own_head"], tensors.get("scaling"))
 
 
-def gaussian_classifier(gaussians: Gaussians, classes: int) -> Head:
-    """Linear discriminant analysis with equal priors. A class with no rows is never predicted."""
-    whitening = gaussians.whitening()
-    means = (gaussians.means - gaussians.centre) @ whitening
-    weight = means @ whitening.T
-    bias = -means.square().sum(dim=1) / 2 - weight @ gaussians.centre
-    # The whitened means average to zero, so the best class never scores below the lowest class's offset.
-    absent = float(-means.square().sum(dim=1).max() / 2) - 50
-    return Head(
-        weight.new_zeros(classes, weight.shape[1]).index_copy_(0, gaussians.labels, weight),
-        bias.new_full((classes,), absent).index_copy_(0, gaussians.labels, bias),
-    )
+def scaled(features: Features, scaling: Tensor | None) -> Features:
+    if scaling is None or features.embedding is None:
+        return features
+    mean, deviation = scaling.to(features.embedding.device)
+    return Features(((features.embedding - mean) / deviation).float(), labels=features.labels)
+
+
+def with_head(features: Features, head: Head) -> Features:
+    assert features.embedding is not None
+    logits = head.logits(features.embedding).to(features.embedding.dtype)
+    return Features(features.embedding, logits, features.labels, head=head, layers=features.layers)
 
 
 def _bounded(scores: Tensor) -> Array:

@@ -1,7 +1,7 @@
 """Finding, by running a model once, where its embedding and its style statistics are."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Literal
@@ -9,10 +9,11 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from oodscope.arrays import full_precision, widen
+from oodscope.arrays import channel_statistics, full_precision, widen
 from oodscope.errors import OodscopeError
 from oodscope.features import Head
-from oodscope.models.borrowing import borrowed, class_outputs
+from oodscope.models.adapter import Adapter, Feed, position_weights
+from oodscope.models.borrowing import as_rows, borrowed, output_parts
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 WEIGHTED = (*CONVOLUTIONS, nn.Linear, nn.Embedding)
@@ -37,12 +38,25 @@ class Tap:
         values = values if self.channels_first else values.movedim(-1, 1)
         return values.reshape(*values.shape[:2], -1)
 
-    def vectors(self, values: Tensor) -> Tensor:
-        """One vector per input; a copy, since later layers may work in place."""
+    def vectors(self, values: Tensor, filled: Tensor | None = None) -> Tensor:
+        """One vector per input; a copy, since later layers may work in place. See `Feed` for `filled`."""
         maps = self.maps(values)
-        if self.pooling != "mean":
-            maps = maps[:, :, :1] if self.pooling == "first" else maps[:, :, -1:]
-        return maps.mean(dim=2, dtype=torch.promote_types(maps.dtype, torch.float32))
+        wide = torch.promote_types(maps.dtype, torch.float32)
+        if self.pooling == "first" or maps.shape[2] == 1:
+            return maps[:, :, 0].to(wide, copy=True)
+        weights = position_weights(filled, maps)
+        if self.pooling == "last":
+            return maps[torch.arange(len(maps)), :, (weights[:, 0] > 0).sum(dim=1) - 1].to(wide)
+        return (maps * weights).sum(dim=2, dtype=wide)
+
+    def style(self, values: Tensor, filled: Tensor | None) -> Tensor:
+        """Each channel's mean and deviation, over the positions that are not padding."""
+        maps = self.maps(values)
+        if filled is None or values.ndim != 3:
+            return channel_statistics(maps)
+        weights = position_weights(filled, maps)
+        mean = (maps * weights).sum(dim=2, keepdim=True)
+        return torch.cat([mean[:, :, 0], (((maps - mean).square() * weights).sum(dim=2) + 1e-6).sqrt()], dim=1)
 
     def __str__(self) -> str:
         return f"the {self.side} of `{self.module}`" if self.module else f"the model's {self.side}"
@@ -50,13 +64,15 @@ class Tap:
 
 @dataclass(frozen=True)
 class Anatomy:
-    output: Literal["logits", "probabilities", "activated"]
+    output: Literal["logits", "probabilities", "activated", "embedding"]
     """What the model returns. An activated output is a softmax or sigmoid of the head's logits."""
     head: Tap | None
     scale: float
     """What the model multiplies the head's output by, as in temperature scaling."""
     embedding: Tap | None
     style: Tap | None
+    part: int = 0
+    """Which element of a returned tuple is the output."""
 
 
 @dataclass
@@ -95,31 +111,49 @@ class _Trace:
 
 
 def examine(
-    model: nn.Module, inputs: Tensor, *, embedding_layer: str | None, style_layer: str | None, needed: bool
+    adapter: Adapter, feed: Feed, *, embedding_layer: str | None, style_layer: str | None, needed: bool
 ) -> Anatomy:
     """Trace one pass over a few inputs. If an embedding is `needed` and none is found, list the layers."""
-    trace = _Trace(len(inputs))
+    trace, model = _Trace(feed.count), adapter.model
     listeners = [
         (module, partial(trace.record, name, module))
         for name, module in model.named_modules()
         if not isinstance(module, torch.jit.ScriptModule)  # TorchScript takes no hooks
     ]
     with borrowed(model, listeners), torch.no_grad():
-        output = class_outputs(model, inputs)
+        parts = output_parts(adapter.run(feed))
+    output = as_rows(parts[0], feed.count)
     if not output.isfinite().all():
         raise OodscopeError("The model's output holds NaN or infinity. Check its weights and inputs' scale.")
-    with full_precision():
-        matches = [match for head in reversed(trace.heads) for match in _explanations(*head, output)]
-    anatomy = min(matches, key=lambda match: match[0])[1] if matches else _headless(output)
+    if adapter.is_encoder:
+        anatomy = Anatomy("embedding", None, 1.0, None, None)
+    else:
+        anatomy = _after_embedding(trace, parts) or _with_head(trace.heads, output) or _headless(output)
     if embedding_layer is not None:
         anatomy = replace(anatomy, embedding=_chosen(trace, embedding_layer))
-    if anatomy.embedding is None and needed:
+    if anatomy.embedding is None and needed and not adapter.is_encoder:
         raise OodscopeError(
             "No linear layer reproduces the model's output, so its embedding is unknown. Name the layer "
             f"whose output is the embedding, with embedding_layer= or --embedding-layer. {_choices(trace)}"
         )
     style = _chosen(trace, style_layer) if style_layer is not None else _low_layer(trace, anatomy.head)
     return replace(anatomy, style=style)
+
+
+@full_precision()
+def _with_head(heads: Iterable[tuple[_Run, Tensor, Tensor]], output: Tensor) -> Anatomy | None:
+    matches = [match for head in reversed(list(heads)) for match in _explanations(*head, output)]
+    return min(matches, key=lambda match: match[0])[1] if matches else None
+
+
+def _after_embedding(trace: _Trace, parts: list[Any]) -> Anatomy | None:
+    """For a model that returns (embedding, logits): a later part that a layer makes from the wider first."""
+    for index, part in enumerate(parts[1:], start=1):
+        if isinstance(part, Tensor) and part.ndim == 2 and 1 < part.shape[1] < parts[0].shape[-1]:
+            fed_by_first = (head for head in trace.heads if head[1].shape == parts[0].shape)
+            if (anatomy := _with_head(fed_by_first, part)) is not None:
+                return replace(anatomy, part=index)
+    return None
 
 
 def head_of(module: nn.Module, scale: float) -> Head:
@@ -180,6 +214,8 @@ def _headless(output: Tensor) -> Anatomy:
 def _low_layer(trace: _Trace, head: Tap | None) -> Tap | None:
     """The first block's output: after its normalisation and pooling, where a convolution follows."""
     weighted = [run for run in trace.runs if isinstance(run.module, WEIGHTED)]
+    # A lookup of one category an input, unlike one of tokens, says nothing of the other columns.
+    weighted = [run for run in weighted if not isinstance(run.module, nn.Embedding) or len(run.output_shape) > 2]
     if not weighted or (head is not None and (weighted[0].name, weighted[0].call) == (head.module, head.call)):
         return None
     first, second = weighted[0], weighted[min(1, len(weighted) - 1)]

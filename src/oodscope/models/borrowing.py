@@ -42,12 +42,10 @@ def placement(model: nn.Module) -> tuple[torch.device, torch.dtype]:
 def borrowed(model: nn.Module, listeners: Iterable[tuple[nn.Module, Listener]] = ()) -> Iterator[None]:
     """Hold the model in evaluation mode with hooks on it; undo both on the way out."""
     with _locks.setdefault(model, threading.RLock()), ExitStack() as undo:
-        training = [module for module in model.modules() if module.training]
-        if training:
-            # Flags go back one by one, because a model may be partly frozen.
-            for module in training:
+        for module in model.modules():
+            if module.training:  # flag by flag: a model may be partly frozen, or override `train`
                 undo.callback(setattr, module, "training", True)
-            model.eval()
+                module.training = False
         for module, listener in listeners:
             undo.enter_context(module.register_forward_hook(_hook(listener), with_kwargs=True))
         yield
@@ -63,36 +61,38 @@ def _hook(listener: Listener) -> Callable[[nn.Module, tuple[Any, ...], dict[str,
     return hook
 
 
-def call(function: Callable[[Tensor], Any], inputs: Tensor, what: str) -> Any:
+def call(function: Callable[[Any], Any], inputs: Tensor | Mapping[str, Tensor], what: str) -> Any:
     """Run the user's code, adding the inputs' shape and type to a failure."""
     try:
         return function(inputs)
-    except torch.OutOfMemoryError:
+    except (torch.OutOfMemoryError, OodscopeError):
         raise
-    except (RuntimeError, AssertionError) as error:
+    except (RuntimeError, AssertionError, ValueError, IndexError, TypeError) as error:
+        main = inputs if isinstance(inputs, Tensor) else next(iter(inputs.values()))
         raise ModelError(
-            f"The {what} failed on {inputs.dtype} inputs of shape {tuple(inputs.shape)}: {error}\n"
+            f"The {what} failed on {main.dtype} inputs of shape {tuple(main.shape)}: {error}\n"
             "Give inputs the shape and type that the model was trained on, with the batch axis first."
         ) from error
 
 
-def class_outputs(model: nn.Module, inputs: Tensor) -> Tensor:
-    """The model's output as N×K, taken out of any tuple or dictionary."""
-    output = call(model, inputs, "model")
-    if isinstance(output, Mapping) and "logits" in output:
-        output = output["logits"]
-    elif isinstance(output, tuple | list) and output:
-        output = output[0]
+def output_parts(output: Any) -> list[Any]:
+    if isinstance(output, Mapping):
+        return [output.get("logits")]
+    return list(output) if isinstance(output, tuple | list) and output else [output]
+
+
+def as_rows(output: Any, rows: int) -> Tensor:
+    """One part of a model's output, as N×K."""
     if not isinstance(output, Tensor) or not output.is_floating_point():
         raise OodscopeError(
             "The model must return class scores: a float tensor, a tuple that starts with one, or a "
             "dictionary with the key `logits`. Wrap it in a module that does."
         )
-    if len(inputs) == 1 and output.ndim < 2:  # a trailing squeeze() also removes the batch axis
+    if rows == 1 and output.ndim < 2:  # a trailing squeeze() also removes the batch axis
         return output.reshape(1, -1)
-    if output.shape[:1] != inputs.shape[:1] or output.shape[2:].numel() != 1:
+    if output.shape[:1] != (rows,) or output.shape[2:].numel() != 1:
         raise OodscopeError(
-            f"For inputs of shape {tuple(inputs.shape)} the model returns shape {tuple(output.shape)}, "
-            "but a classifier returns one row of class scores per input. Check the inputs' shape."
+            f"For {rows} inputs the model returns shape {tuple(output.shape)}, but a classifier returns one row "
+            "of class scores per input. Check the inputs' shape."
         )
-    return output.reshape(len(inputs), -1)
+    return output.reshape(rows, -1)

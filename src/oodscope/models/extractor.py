@@ -1,7 +1,5 @@
 """One forward pass of an unmodified model, turned into `Features`."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, Self, TypeAlias
@@ -9,14 +7,15 @@ from typing import Any, Self, TypeAlias
 import torch
 from torch import Tensor, nn
 
-from oodscope.arrays import channel_statistics, widen
-from oodscope.data.batches import Batch
+from oodscope.arrays import widen
+from oodscope.data.batches import Inputs
+from oodscope.data.items import Items
 from oodscope.errors import OodscopeError
-from oodscope.features import Features, Head
+from oodscope.features import Features, Head, two_class
+from oodscope.models.adapter import Adapter, Feed
 from oodscope.models.anatomy import Anatomy, Tap, examine, head_of
-from oodscope.models.borrowing import borrowed, call, class_outputs, placement
+from oodscope.models.borrowing import as_rows, borrowed, output_parts, placement
 
-Preprocess: TypeAlias = Callable[[Tensor], Tensor]
 Shape: TypeAlias = tuple[int | None, ...]
 """The shape of one input, with None for an axis whose length may vary."""
 
@@ -25,30 +24,29 @@ EXAMPLE_ROWS = 4
 
 @dataclass
 class Extractor:
-    model: nn.Module
-    preprocess: Preprocess | None
+    adapter: Adapter
     anatomy: Anatomy
     input_shape: Shape | None = None
     """What the model may be given. While this is None, any shape passes and is noted."""
-    shapes_seen: set[tuple[int, ...]] = field(default_factory=set)
+    shapes_seen: set[Shape] = field(default_factory=set)
 
     @classmethod
     def examining(
-        cls,
-        model: nn.Module,
-        preprocess: Preprocess | None,
-        batch: Batch,
-        embedding_layer: str | None,
-        style_layer: str | None,
-        needs_embedding: bool,
+        cls, adapter: Adapter, inputs: Inputs, embedding_layer: str | None, style_layer: str | None, needed: bool
     ) -> Self:
-        examples = prepare(model, preprocess, example_inputs(batch)[:EXAMPLE_ROWS])
-        if len(examples) == 1:
-            examples = torch.cat([examples, examples])  # so that no squeeze() hides the batch axis
-        anatomy = examine(
-            model, examples, embedding_layer=embedding_layer, style_layer=style_layer, needed=needs_embedding
+        """`needed` says whether to fail if no embedding is found."""
+        if isinstance(inputs, Items):
+            examples: Inputs = Items(inputs.kind, inputs.values[:1] * 2)  # equally long, so no padding is in play
+        else:  # at least two, so that no squeeze() hides the batch axis
+            examples = inputs[torch.arange(max(2, min(EXAMPLE_ROWS, len(inputs)))) % len(inputs)].nan_to_num(0, 0, 0)
+        feed = next(adapter.feeds(examples))
+        return cls(
+            adapter, examine(adapter, feed, embedding_layer=embedding_layer, style_layer=style_layer, needed=needed)
         )
-        return cls(model, preprocess, anatomy)
+
+    @property
+    def model(self) -> nn.Module:
+        return self.adapter.model
 
     @property
     def device(self) -> torch.device:
@@ -62,18 +60,29 @@ class Extractor:
             return None
         return head_of(self.model.get_submodule(tap.module), self.anatomy.scale)
 
-    def __call__(self, inputs: Tensor) -> Features:
-        with torch.no_grad():
-            logits, taken = self._run(inputs, embedding=self.anatomy.embedding, style=self.anatomy.style)
-        layers = {"style": taken["style"]} if "style" in taken else None
-        return Features(taken.get("embedding"), logits, head=self.head, layers=layers)
+    def drop_head(self) -> None:
+        """From now on give the embedding without logits."""
+        self.anatomy = replace(self.anatomy, output="embedding", head=None)
+
+    @torch.no_grad()
+    def __call__(self, inputs: Inputs) -> Features:
+        batches, order = [], []
+        for feed in self.adapter.feeds(inputs):
+            output, taken = self._run(feed, embedding=self.anatomy.embedding, style=self.anatomy.style)
+            layers = {"style": self.adapter.style(taken["style"], feed)} if "style" in taken else None
+            if self.anatomy.output == "embedding":
+                batches.append(Features(taken.get("embedding", output), layers=layers))
+            else:
+                batches.append(Features(taken.get("embedding"), output, head=self.head, layers=layers))
+            order += feed.rows or []
+        features = Features.concatenate(batches)
+        return features[torch.tensor(order).argsort()] if order else features
 
     def logits(self, inputs: Tensor) -> Tensor:
         """The logits alone, differentiable with respect to the raw inputs."""
-        logits, _ = self._run(inputs)
-        return nn.functional.pad(logits, (1, 0)) if logits.shape[1] == 1 else logits
+        return two_class(self._run(next(self.adapter.feeds(inputs)))[0], dim=1)
 
-    def _run(self, inputs: Tensor, **taps: Tap | None) -> tuple[Tensor, dict[str, Tensor]]:
+    def _run(self, feed: Feed, **taps: Tap | None) -> tuple[Tensor, dict[str, Tensor]]:
         if self.anatomy.output == "activated" and self.anatomy.head is not None:
             taps["logits"] = replace(self.anatomy.head, side="output")
         wanted = {role: tap for role, tap in taps.items() if tap is not None}
@@ -81,14 +90,13 @@ class Extractor:
 
         def take(role: str, tap: Tap, call: int, given: Any, output: Any) -> None:
             if call == tap.call:  # reduced here, so that no feature map outlives its layer
-                values = given if tap.side == "input" else output
-                taken[role] = channel_statistics(tap.maps(values)) if role == "style" else tap.vectors(values)
+                reduce = tap.style if role == "style" else tap.vectors
+                taken[role] = reduce(given if tap.side == "input" else output, feed.filled)
 
-        prepared = prepare(self.model, self.preprocess, inputs)
-        self._admit(tuple(prepared.shape[1:]))
+        self._admit(feed)
         listeners = [(self.model.get_submodule(t.module), partial(take, r, t)) for r, t in wanted.items()]
         with borrowed(self.model, listeners):
-            output = widen(class_outputs(self.model, prepared))
+            output = widen(as_rows(output_parts(self.adapter.run(feed))[self.anatomy.part], feed.count))
         if missed := [str(tap) for role, tap in wanted.items() if role not in taken]:
             raise OodscopeError(
                 f"The model did not reach {missed[0]} on these inputs. It must run the same layers for "
@@ -98,7 +106,7 @@ class Extractor:
             output = output.clamp_min(torch.finfo(output.dtype).tiny).log()
         return taken.get("logits", output), taken
 
-    def take_shapes(self) -> set[tuple[int, ...]]:
+    def take_shapes(self) -> set[Shape]:
         shapes, self.shapes_seen = self.shapes_seen, set()
         return shapes
 
@@ -110,7 +118,10 @@ class Extractor:
         self.input_shape = tuple(axis[0] if len(set(axis)) == 1 else None for axis in zip(*shapes, strict=True))
         return self.input_shape
 
-    def _admit(self, shape: tuple[int, ...]) -> None:
+    def _admit(self, feed: Feed) -> None:
+        shape: Shape = tuple(feed.main.shape[1:])
+        if feed.filled is not None or self.adapter.kind in ("text", "audio"):
+            shape = (None,) * len(shape)  # sequences come in any length
         expected = self.input_shape
         if expected is None:
             self.shapes_seen.add(shape)
@@ -121,23 +132,3 @@ class Extractor:
                 f"Each input reaches the model with shape {shape}, but the guard was fitted on shape "
                 f"{expected}. Reshape or resize the inputs; for a single input x, pass x[None]."
             )
-
-
-def example_inputs(batch: Batch) -> Tensor:
-    """Finite inputs with which to examine a model."""
-    if isinstance(batch.inputs, Features):
-        raise OodscopeError("The data holds stored features, not inputs. Leave the model out (pass None).")
-    return batch.inputs.nan_to_num(0, 0, 0)
-
-
-def prepare(model: nn.Module, preprocess: Preprocess | None, inputs: Tensor) -> Tensor:
-    """Raw inputs as the model takes them. They are copied, in case either step works in place."""
-    device, dtype = placement(model)
-    wide = torch.promote_types(dtype, torch.float32) if inputs.is_floating_point() else None
-    inputs = inputs.to(device, wide, copy=True)
-    if preprocess is not None:
-        with borrowed(preprocess) if isinstance(preprocess, nn.Module) else nullcontext():
-            inputs = call(preprocess, inputs, "preprocessing")
-        if not isinstance(inputs, Tensor):
-            raise OodscopeError(f"preprocess must return a tensor, not a {type(inputs).__name__}.")
-    return inputs.to(device, dtype if inputs.is_floating_point() else None)

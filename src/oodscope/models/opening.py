@@ -1,6 +1,7 @@
-"""Opening a model that the user names as `module:callable`, with its weights."""
+"""From whatever the user gives as a model to its `Adapter`."""
 
 import importlib
+import os
 import pickle
 import sys
 from functools import reduce
@@ -13,7 +14,26 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from oodscope.errors import OodscopeError
+from oodscope.models.adapter import Adapter
 from oodscope.models.borrowing import unwrap
+from oodscope.models.pretrained.loading import comes_from, open_pretrained, recognise
+
+
+def adapter_for(model: Any, preprocess: Any, device: str | None, *, plain: bool = False) -> Adapter:
+    """`plain` asks for tensors to go straight to the module, whatever library it is from."""
+    if isinstance(model, Adapter) and preprocess is None and not plain:
+        return model
+    processor = preprocess if comes_from(preprocess, "transformers") else None
+    plain = plain or preprocess is not processor
+    if isinstance(model, str | os.PathLike | Adapter):
+        if plain or isinstance(model, Adapter):
+            raise OodscopeError(
+                "A pretrained model brings its own preprocessing, so it takes no other, no image size, and no "
+                "detector that perturbs tensors. Leave these out, or give the model as a module."
+            )
+        return open_pretrained(os.fspath(model), choose_device(device))
+    model = model if hasattr(model, "task") else unwrap(model)  # a transformers pipeline holds the module
+    return (None if plain else recognise(model, processor)) or Adapter(unwrap(model), preprocess)
 
 
 def import_name(name: str) -> Any:

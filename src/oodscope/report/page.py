@@ -13,6 +13,7 @@ from oodscope.report.tables import Table
 @dataclass(frozen=True)
 class Picture:
     url: str | None
+    text: str | None
     name: str
     lines: Sequence[str]
 
@@ -21,6 +22,8 @@ class Picture:
 class Gallery:
     title: str
     pictures: Sequence[Picture]
+    led: bool = False
+    """Whether the first picture is the subject, and the others are for comparison."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,7 @@ class Section:
     tables: Sequence[Table] = ()
     charts: Sequence[Chart] = ()
     galleries: Sequence[Gallery] = ()
+    note: str = ""
 
 
 def write_page(path: storage.PathLike, title: str, summary: str, sections: Sequence[Section]) -> None:

@@ -11,16 +11,16 @@ from torch import Tensor, nn
 from oodscope.arrays import Array, as_array
 from oodscope.data.batches import Reading
 from oodscope.data.images import from_pixels
-from oodscope.data.npz import read_arrays
+from oodscope.data.numpy_files import read_arrays
 from oodscope.detectors import REGISTRY, ModelDetector, detector, fit_together
 from oodscope.errors import OodscopeError, listing
 from oodscope.evaluation import tables
 from oodscope.evaluation.evaluate import Evaluation, evaluate
 from oodscope.evaluation.protocols import Protocol
 from oodscope.guard.fitting import fit
+from oodscope.models.connecting import extract
 from oodscope.models.networks import lenet5
 from oodscope.models.normalize import Normalize
-from oodscope.models.observing import extract
 from oodscope.report.tables import Table, percent
 from oodscope.storage import Json
 from oodscope.training.loop import random_shift, train_classifier

@@ -1,0 +1,1 @@
+"""Tables: from any format to rows, from rows to the columns that matter, and from those to batches."""

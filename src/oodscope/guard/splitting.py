@@ -1,0 +1,80 @@
+"""Splitting data that the model never saw into rows to fit on and a holdout, in constant memory."""
+
+import pickle
+import tempfile
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from oodscope.arrays import Array, as_labels
+from oodscope.errors import OodscopeError
+from oodscope.guard.conformal import Promise
+from oodscope.guard.holdout import Holdout, joined_labels
+
+MOST_HELD_OUT = 10_000
+SPOOLED_BYTES = 2**27  # beyond this, features wait on disk until the split is known
+
+
+class Spool:
+    """The features of a stream, to be read again once each row's side is known."""
+
+    def __init__(self, batches: Iterable[Holdout]) -> None:
+        self._file = tempfile.SpooledTemporaryFile(SPOOLED_BYTES)  # noqa: SIM115, closed by `close`
+        labels, hashes = [], []
+        for batch in batches:
+            pickle.dump(batch, self._file, pickle.HIGHEST_PROTOCOL)
+            labels.append(batch.labels)
+            hashes.append(batch.hashes)
+            self.has_logits = batch.features.logits is not None
+        self.labels, self.hashes = joined_labels(labels), np.concatenate(hashes)
+
+    def rows(self, keep: Array) -> Iterator[Holdout]:
+        self._file.seek(0)
+        start = 0
+        while start < len(keep):
+            batch: Holdout = pickle.load(self._file)  # written just above, to a file that has no name
+            kept, start = keep[start : start + len(batch)], start + len(batch)
+            if kept.any():
+                yield batch.where(kept)
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def held_out(labels: Array | None, hashes: Array, groups: Any, promise: Promise, share: float, seed: int) -> Array:
+    """Which rows to hold out: at random within each class, never dividing a group or parting duplicates."""
+    if len(hashes) < 2 * promise.rows_needed:
+        raise OodscopeError(
+            f"The data is too small to split: it has {len(hashes)} rows, but {promise} needs at least "
+            f"{2 * promise.rows_needed}, half of them ({promise.rows_needed}) for the holdout. "
+            "Give more rows, or allow a higher rate."
+        )
+    units = _units(hashes, groups)
+    _, first_rows, sizes = np.unique(units, return_index=True, return_counts=True)
+    if len(sizes) < 2:
+        raise OodscopeError("The rows are all duplicates or of one group, so they cannot be split. Add others.")
+    strata = np.zeros(len(sizes)) if labels is None else labels[first_rows]
+    # Each class's units are shuffled and spread evenly over [0, 1], so any prefix is stratified.
+    random = np.random.default_rng(seed)
+    shuffled = np.lexsort((random.random(len(sizes)), strata))
+    _, starts, counts = np.unique(strata[shuffled], return_index=True, return_counts=True)
+    ranks = np.arange(len(sizes)) - np.repeat(starts, counts)
+    order = shuffled[np.argsort((ranks + 1 + random.random(len(sizes)) * 1e-3) / np.repeat(counts, counts))]
+    wanted = max(promise.rows_needed, min(int(share * len(hashes)), MOST_HELD_OUT))
+    taken = min(int(np.searchsorted(sizes[order].cumsum(), wanted)) + 1, len(sizes) - 1)
+    return np.isin(units, order[:taken])
+
+
+def _units(hashes: Array, groups: Any) -> Array:
+    """A number from 0 for each row, shared by rows that a group or a duplicate links."""
+    duplicates = np.unique(hashes, return_inverse=True)[1]
+    if groups is None:
+        return duplicates
+    from scipy.sparse import coo_array, csgraph  # slow to import, and rarely needed
+
+    numbers = np.unique(as_labels(groups), return_inverse=True)[1]
+    if len(numbers) != len(hashes):
+        raise OodscopeError(f"There are {len(hashes)} rows but {len(numbers)} groups entries; give one a row.")
+    links = coo_array((np.ones(len(hashes)), (duplicates, len(hashes) + numbers)), shape=(2 * len(hashes),) * 2)
+    return np.unique(csgraph.connected_components(links, directed=False)[1][duplicates], return_inverse=True)[1]

@@ -1,0 +1,63 @@
+"""Findings as CSV, JSON Lines or Parquet, written batch by batch."""
+
+import csv
+import io
+import json
+import math
+import re
+from collections.abc import Iterable
+from typing import BinaryIO
+
+from oodscope.arrays import Array
+from oodscope.guard.findings import Findings
+
+COLUMNS = ("input", "label", "confidence", "verdict", "p_value", "shift_p_value", "score", "prediction", "reason")
+FORMULA = re.compile(r"[\t\r]|\s*(?![+-]\d+(\.\d+)?\Z)[=+\-@]")
+
+
+def write_csv(batches: Iterable[Findings], stream: BinaryIO) -> None:
+    header = [COLUMNS]
+    for found in batches:
+        text = io.StringIO()
+        rows = zip(*(_csv_cells(getattr(found, column)) for column in COLUMNS), strict=True)
+        csv.writer(text).writerows([*header, *rows])
+        stream.write(text.getvalue().encode(errors="surrogateescape"))
+        stream.flush()
+        header = []
+
+
+def write_json_lines(batches: Iterable[Findings], stream: BinaryIO) -> None:
+    for found in batches:
+        rows = zip(*(_plain(getattr(found, column)) for column in COLUMNS), strict=True)
+        lines = (json.dumps(dict(zip(COLUMNS, row, strict=True)), ensure_ascii=False) for row in rows)
+        stream.write("".join(f"{line}\n" for line in lines).encode(errors="backslashreplace"))
+        stream.flush()
+
+
+def write_parquet(batches: Iterable[Findings], stream: BinaryIO) -> None:
+    import pyarrow
+    from pyarrow import parquet
+
+    kinds = {"prediction": "int64"} | dict.fromkeys(("input", "label", "verdict", "reason"), "string")
+    schema = pyarrow.schema([(column, kinds.get(column, "float64")) for column in COLUMNS])
+    with parquet.ParquetWriter(stream, schema) as writer:
+        for found in batches:
+            columns = {column: _plain(getattr(found, column)) for column in COLUMNS}
+            columns["input"] = [str(name).encode(errors="backslashreplace") for name in columns["input"]]
+            writer.write_table(pyarrow.table(columns, schema))
+
+
+WRITERS = {"csv": write_csv, "jsonl": write_json_lines, "parquet": write_parquet}
+
+
+def _plain(column: Array) -> list[object]:
+    values: list[object] = column.tolist()
+    return [None if value != value else value for value in values] if column.dtype.kind == "f" else values
+
+
+def _csv_cells(column: Array) -> list[object]:
+    values = column.tolist()
+    if column.dtype.kind == "f":
+        return ["" if math.isnan(value) else f"{value:.8g}" for value in values]
+    # The apostrophe keeps a spreadsheet from running a text as a formula.
+    return [f"'{value}" if isinstance(value, str) and FORMULA.match(value) else value for value in values]

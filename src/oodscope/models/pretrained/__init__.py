@@ -1,0 +1,1 @@
+"""Models from transformers, timm and sentence-transformers, each with its own preprocessing."""
