@@ -2,10 +2,12 @@ import os
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import settings
-from sklearn.datasets import load_digits
+from PIL import Image
+from sklearn.datasets import load_digits, load_sample_images
 
 import oodscope
 from oodscope.models.networks import demo_network
@@ -69,3 +71,13 @@ def model(trained):
 @pytest.fixture
 def guard(model, digits):
     return oodscope.fit(model, digits["train"], digits["holdout"])
+
+
+@pytest.fixture(scope="session")
+def photos():
+    """Crops of scikit-learn's two photographs, in mixed sizes, with the photograph as the class."""
+    random, crops = np.random.default_rng(0), []
+    for name, pixels in zip(("temple", "flower"), load_sample_images().images, strict=True):
+        for top, left, height, width in random.integers([0, 0, 150, 150], [150, 250, 270, 380], (24, 4)):
+            crops.append((Image.fromarray(pixels[top : top + height, left : left + width]), name))
+    return crops

@@ -24,3 +24,31 @@ def assert_same_findings(found, expected):
         np.testing.assert_array_equal(getattr(found, column), getattr(expected, column))
     for column in ("score", "confidence", "p_value", "shift_p_value"):
         np.testing.assert_allclose(getattr(found, column), getattr(expected, column), rtol=1e-3, atol=1e-3)
+
+
+TOPICS = {
+    "billing": ("I was charged twice for", "please refund my payment for", "the invoice is wrong for"),
+    "delivery": ("the courier never brought", "where is the parcel with", "track the shipment of"),
+    "weather": ("will it rain tomorrow in", "how cold is it tonight in", "what is the forecast for"),
+    "music": ("play some jazz in", "turn the song up in", "shuffle my playlist in"),
+}
+GOODS = ("lamp", "blue sofa", "phone", "new kettle", "desk", "bike", "coat", "radio", "old clock", "tent", "rug", "pen")
+
+
+def tickets(*topics):
+    """Short support texts, with their topics."""
+    return [
+        (f"{start} {owner} {thing}", topic)
+        for thing in GOODS
+        for topic in topics
+        for start in TOPICS[topic]
+        for owner in ("my", "the")
+    ]
+
+
+def sound(kind, seed, rate=16_000):
+    """Under a second of a hum, a chirp or a hiss."""
+    random = np.random.default_rng(seed)
+    time = np.arange(int(rate * random.uniform(0.4, 0.9))) / rate
+    pitch = {"hum": random.uniform(150, 250), "chirp": random.uniform(800, 1200) * (1 + time), "hiss": 0}[kind]
+    return 0.3 * np.sin(2 * np.pi * pitch * time) + random.normal(size=len(time)) * (0.2 if kind == "hiss" else 0.003)

@@ -191,3 +191,38 @@ def test_features_survive_saving_and_stand_in_for_the_model(guard, model, digits
 def test_bad_features_are_refused(parts, message):
     with pytest.raises(OodscopeError, match=message):
         Features(**parts)
+
+
+def test_logits_that_follow_the_embedding_in_a_tuple():
+    model, inputs = Ending(lambda head, f: (f, head(f))), torch.randn(9, 5)
+    torch.testing.assert_close(oodscope.extract(model, inputs).logits, model(inputs)[1])
+
+
+def test_a_table_with_a_column_of_categories():
+    class Tabular(Ending):
+        def forward(self, rows):
+            return super().forward(torch.cat([self.lookup(rows[:, 0].long()), rows[:, 1:]], dim=1))
+
+    model = Tabular(ENDINGS["plain"])
+    model.lookup, rows = nn.Embedding(3, 2), torch.cat([torch.randint(3, (400, 1)), torch.randn(400, 3)], dim=1)
+    guard = oodscope.fit(model, unseen=rows)
+    assert (guard.check(rows + torch.tensor([0, 5, 5, 5])).shift_p_value <= 0.05).mean() > 0.9
+    with pytest.raises(OodscopeError, match="model failed"):
+        guard.check(rows + 9)
+
+
+def test_any_module_takes_dictionary_batches():
+    class Bag(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.words, self.head = nn.Embedding(50, 8), nn.Linear(8, 3)
+
+        def forward(self, input_ids, attention_mask):
+            weights = attention_mask / attention_mask.sum(dim=1, keepdim=True)
+            return self.head((self.words(input_ids) * weights[:, :, None]).sum(dim=1))
+
+    model, mask = Bag(), (torch.arange(40) < torch.randint(1, 41, (30, 1))).long()
+    batch = {"input_ids": torch.randint(50, (30, 40)), "attention_mask": mask}
+    found = oodscope.extract(model, batch)
+    torch.testing.assert_close(found.logits, model(**batch))
+    torch.testing.assert_close(found.style[:, :8], found.embedding)  # both are the mean over real tokens

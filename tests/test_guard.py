@@ -236,3 +236,83 @@ def test_the_table_says_what_is_used_and_promised(guard):
     text = " ".join(str(guard).split())
     for part in ("fusing msp", "input of `head`", "at most 5%", "sample of 500 training feature rows"):
         assert part in text
+
+
+def test_a_changed_batch_norm_or_layer_is_refused():
+    for change in (lambda m: m.train()(torch.randn(9, 5) + 3), lambda m: m.__setitem__(2, nn.Linear(8, 3))):
+        model = nn.Sequential(nn.Linear(5, 8), nn.BatchNorm1d(8), nn.Linear(8, 3))
+        guard = oodscope.fit(model, unseen=torch.randn(60, 5))
+        change(model)
+        with pytest.raises(OodscopeError, match="weights have changed"):
+            guard.check(torch.randn(2, 5))
+
+
+def test_a_dataset_that_lacks_a_class_keeps_its_meaning(model, digits):
+    def dataset(data, names):
+        kept = torch.isin(data[1], torch.tensor(["abcdef".index(name) for name in names]))
+        rows = Subset(TensorDataset(data[0][kept], data[1][kept].unique(return_inverse=True)[1]), range(kept.sum()))
+        rows.dataset.classes = list(names)
+        return rows
+
+    guard = oodscope.fit(model, dataset(digits["train"], "abcdef"), dataset(digits["holdout"], "acdef"))
+    assert oodscope.evaluate(guard, dataset(digits["test"], "bcf")).mistakes["known"].accuracy > 0.95
+
+
+def test_training_features_extracted_again_are_not_a_holdout(model, digits):
+    train = oodscope.extract(model, digits["train"])
+    with pytest.raises(OodscopeError, match="holdout is the training data"):
+        oodscope.fit(None, train, train.map(lambda values: values * 1.00001 if values.ndim == 2 else values))
+    with pytest.raises(OodscopeError, match="must be raw inputs"):
+        oodscope.fit(model, digits["train"], train)
+
+
+def test_groups_are_refused_where_they_would_break_the_promise(model, digits):
+    groups = np.arange(300) // 10
+    with pytest.raises(OodscopeError, match="shuffle"):
+        oodscope.fit(model, unseen=DataLoader(TensorDataset(*digits["holdout"]), 9, shuffle=True), groups=groups)
+    with pytest.raises(OodscopeError, match="independent"):
+        oodscope.fit(model, unseen=digits["holdout"], groups=groups, assurance=0.95)
+
+
+def test_image_files_are_refused_where_the_fitted_tensors_had_another_range(model, digits, tmp_path):
+    np.savez(tmp_path / "images.npz", images=np.zeros((2, 8, 8), np.uint8))
+    guard = oodscope.fit(model, unseen=(digits["holdout"][0] * 255).byte(), preprocess=lambda x: x / 255)
+    with pytest.raises(OodscopeError, match="another type or range"):
+        guard.check(tmp_path / "images.npz")
+
+
+def test_one_logit_treats_both_classes_alike():
+    scores = oodscope.detector("energy").score(Features(logits=[[-8.0], [0.0], [8.0]]))
+    assert scores[0] == scores[2] < scores[1]
+
+
+def test_a_masked_class_leaves_confidence_alone():
+    rows = clusters(600)
+    noisy = Features(logits=rows.logits + 3 * torch.randn(600, 4), labels=rows.labels)
+    masked = Features(logits=nn.functional.pad(noisy.logits, (0, 1), value=-1e9), labels=rows.labels)
+    found = [oodscope.fit(None, each[:100], each[100:], "msp").check(each).confidence for each in (noisy, masked)]
+    np.testing.assert_allclose(*found, atol=1e-3)
+
+
+def test_a_constant_answer_is_near_chance_however_unbalanced_the_classes():
+    rows = Features(logits=torch.randn(400, 3) + torch.tensor([9, 0, 0]), labels=np.tile([0] * 8 + [1, 2], 40))
+    with pytest.raises(OodscopeError, match="near chance"):
+        oodscope.fit(None, unseen=rows)
+
+
+def test_a_stored_head_serves_later_embeddings():
+    rows = clusters(300)
+    guard = oodscope.fit(None, unseen=Features(rows.embedding, head=rows.head))
+    assert guard.check(rows.embedding).prediction.tolist() == rows.logits.argmax(dim=1).tolist()
+
+
+def test_checking_ignores_labels_and_takes_any_batches(guard, digits):
+    inputs = digits["test"][0][:20]
+    for data in ((inputs, torch.eye(20)), inputs.split(10), list(zip(inputs, range(20), strict=True))):
+        assert_same_findings(guard.check(data), guard.check(inputs))
+
+
+def test_preprocessing_may_not_change_the_number_of_rows(model, digits):
+    guard = oodscope.fit(model, unseen=digits["holdout"], preprocess=lambda x: x.view(-1, 1, 8, 8))
+    with pytest.raises(OodscopeError, match="as many rows"):
+        guard.check(torch.rand(10, 1, 16, 16))

@@ -45,8 +45,8 @@ def check(
     chosen = format or (out.suffix.lower().lstrip(".") if out else "") or Format.CSV
     if chosen not in list(Format):
         raise OodscopeError(f"Cannot tell the format of {out}. End it in .csv, .jsonl or .parquet, or give --format.")
-    if examples is not None and (report is None or not examples.exists()):
-        raise OodscopeError("--examples must name the training data, and goes with --report.")
+    if examples is not None and report is None:
+        raise OodscopeError("--examples fills the page of --report. Give both, or neither.")
 
     from oodscope import progress, storage
     from oodscope.guard.writing import WRITERS
@@ -57,7 +57,7 @@ def check(
     if report is not None:
         from oodscope.evaluation.review import Review
 
-        review = Review(opened)
+        review = Review(opened, examples)
     batches = opened.stream(
         shared.data_reader(input_column, None, False, encoding, decimal, sheet)(data), batch_size=batch_size
     )
@@ -77,8 +77,6 @@ def check(
             stack.enter_context(progress.shown(False))  # a bar would be drawn over the rows
         WRITERS[chosen](findings(), stream)
     if review is not None and report is not None:
-        if examples is not None:
-            review.compare_with(examples)
         review.write_html(report)
     shared.say(", ".join(f"{count:,} {verdict}" for verdict, count in counts.items()))
     if counts["invalid"]:

@@ -9,6 +9,7 @@ from oodscope.arrays import Array, as_array
 from oodscope.data.items import Clip
 
 SUFFIXES = {".aif", ".aiff", ".flac", ".mp3", ".oga", ".ogg", ".opus", ".wav"}
+SUFFIXES |= {".aac", ".m4a", ".wma"}  # libsndfile cannot decode these, but they still get their rows
 MOST_SECONDS = 30
 
 

@@ -36,6 +36,10 @@ class Columns:
     inputs: Sequence[str]
     label: str | None
     holding: Holding
+    ignored: Sequence[str] = ()
+    decimal: str | None = None
+    """The decimal mark, and the sheet: defaults for later files that leave them unclear."""
+    sheet: str | None = None
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from oodscope.data.batches import Reading
 from oodscope.errors import OodscopeError
 
 SUFFIXES = {".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+SUFFIXES |= {".avif", ".heic", ".heif"}  # where Pillow cannot decode these, they still get their rows
 UNREADABLE = (OSError, ValueError, SyntaxError, Image.DecompressionBombError)
 GREY_WEIGHTS = (0.299, 0.587, 0.114)  # ITU-R 601, as Pillow and torchvision use
 

@@ -20,6 +20,7 @@ from oodscope.errors import OodscopeError
 
 Medium = Literal["image", "audio"]
 LITTER = (".", "__MACOSX")  # what file managers and archivers leave beside the data
+SPLIT_NAMES = {"train", "val", "valid", "validation", "dev", "test"}
 SURVEYED = 1000
 
 
@@ -31,7 +32,7 @@ class Entry(NamedTuple):
 
 
 def medium_of(path: str | os.PathLike[str]) -> Medium | None:
-    suffix = os.path.splitext(path)[1].lower()  # noqa: PTH122, as this also meets long free text
+    suffix = os.path.splitext(path)[1].lower()
     return "image" if suffix in images.SUFFIXES else "audio" if suffix in audio.SUFFIXES else None
 
 
@@ -42,8 +43,7 @@ def from_folder(root: Path, reading: Reading) -> Source:
     wanted = "image" if reading.kind == "tensor" else reading.kind
     if not media:
         raise OodscopeError(
-            f"The folder {root} is empty of images and sounds. These endings are read: "
-            f"{' '.join(sorted(images.SUFFIXES | audio.SUFFIXES))}. For a table or text, name the file itself."
+            f"The folder {root} is empty of images and sounds. For a table or text, name the file itself."
         )
     if len(media) > 1 and wanted not in media:
         raise OodscopeError(f"The folder {root} holds both images and sounds. Keep one kind, or name a model.")
@@ -53,6 +53,10 @@ def from_folder(root: Path, reading: Reading) -> Source:
     # A file beside the class folders has no label, which matters only where labels are used.
     labels = [place[0] if len(place) > 1 else "" for place in places]
     labelled = reading.labels and any(labels)
+    if labelled and "train" in (folders := {label.lower() for label in labels}) and folders <= SPLIT_NAMES:
+        raise OodscopeError(
+            f"The subfolders of {root} are splits, not classes. Give one of them, such as {root / 'train'}."
+        )
     entries = [Entry(path, label if labelled else None, str(path)) for path, label in zip(paths, labels, strict=True)]
     return Source(media_batches(medium, entries, reading), len(paths), np.array(labels) if labelled else None)
 

@@ -99,7 +99,11 @@ def _from_stream(stream: Iterable[Any], reading: Reading) -> Iterator[Batch]:
 
 def _from_samples(samples: Iterable[Any], reading: Reading) -> Iterator[Batch]:
     """A new batch starts wherever the kind or the shape changes."""
-    entries = (_entry(sample, reading) for sample in samples)
+    remaining = iter(samples)
+    first = list(islice(remaining, 1))
+    content = _inputs_and_label(first[0])[0] if first else None
+    paths = isinstance(content, str) and reading.kind != "text" and medium_of(content) is not None
+    entries = (_entry(sample, reading, isinstance(content, str), paths) for sample in chain(first, remaining))
     for form, alike in groupby(entries, lambda entry: _kind_of(entry.content) or tuple(entry.content.shape)):
         if form == "text":
             yield from text_batches(alike, reading)
@@ -114,9 +118,12 @@ def _from_samples(samples: Iterable[Any], reading: Reading) -> Iterator[Batch]:
                 yield batch_of(torch.stack([entry.content for entry in chunk]), chunk, {})
 
 
-def _entry(sample: Any, reading: Reading) -> Entry:
+def _entry(sample: Any, reading: Reading, strings: bool, paths: bool) -> Entry:
+    """`strings` says that the samples are strings, and `paths` that these name files."""
     content, label = _inputs_and_label(sample)
-    if isinstance(content, os.PathLike) or (isinstance(content, str) and reading.kind != "text" and medium_of(content)):
+    if strings and not isinstance(content, str) and (content is None or type(content).__name__ in ("float", "NAType")):
+        content = ""  # a missing value, which keeps its row
+    if isinstance(content, os.PathLike) or (paths and isinstance(content, str)):
         content = Path(content)
     if _kind_of(content) is None:
         content = as_tensor(content, "A sample")

@@ -10,7 +10,7 @@ from oodscope.data.batches import Reading, Source, Table
 from oodscope.data.memory import from_memory
 from oodscope.data.numpy_files import from_npy, from_npz
 from oodscope.data.tables import formats
-from oodscope.data.tables.source import from_table
+from oodscope.data.tables.source import from_table, from_text_file
 from oodscope.errors import OodscopeError
 from oodscope.features import Features
 
@@ -32,15 +32,12 @@ def open_data(data: Any, reading: Reading) -> Source:
 
 
 def _open_path(path: Path, table: Table, reading: Reading) -> Source:
-    if path != text.STANDARD_INPUT and not os.path.exists(path := _expanded(path)):  # noqa: PTH110, as it never raises
+    if path != text.STANDARD_INPUT and not os.path.exists(path := Path(os.path.expanduser(path))):
         hint = " To check one text, put it in a list." if reading.kind == "text" else ""
         raise OodscopeError(f"There is no file or folder at {path}. Check the path.{hint}")
     suffix = path.suffix.lower()
     if path == text.STANDARD_INPUT or (suffix in (".txt", ".text") and path.is_file()):
-        lines = (line.rstrip("\r\n") for line in text.lines_of(path, table.encoding) if line.strip())
-        if table.inputs is not None or table.label:
-            return from_table(replace(table, data=path), reading)
-        return from_memory(lines, reading)
+        return from_text_file(path, table, reading)
     if path.is_dir():
         return media.from_folder(path, reading)
     if media.medium_of(path):
@@ -52,7 +49,3 @@ def _open_path(path: Path, table: Table, reading: Reading) -> Source:
     if suffix == ".safetensors":
         return from_memory(Features.load(path), reading)
     raise OodscopeError(f"Cannot read {path}. {FORMATS}")
-
-
-def _expanded(path: Path) -> Path:
-    return path.expanduser() if path.parts[:1] == ("~",) else path

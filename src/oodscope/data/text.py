@@ -13,6 +13,7 @@ from oodscope.errors import OodscopeError
 
 STANDARD_INPUT = Path("-")
 SAMPLE_BYTES = 2**20
+ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "cp1250", "cp1251", "cp1252", "cp932", "gb18030", "cp949")
 LONGEST_LINE = 2**24
 
 
@@ -38,7 +39,7 @@ def _encoding_of(path: Path) -> str:
     import chardet
 
     with path.open("rb") as file:
-        found = chardet.detect(file.read(SAMPLE_BYTES), max_bytes=SAMPLE_BYTES)["encoding"]
+        found = chardet.detect(file.read(SAMPLE_BYTES), max_bytes=SAMPLE_BYTES, include_encodings=ENCODINGS)["encoding"]
     return "utf-8" if found in (None, "ascii") else str(found)
 
 

@@ -35,11 +35,14 @@ class _Flagged:
 class Review:
     """Keeps the most strongly flagged inputs of a stream, in bounded memory."""
 
-    def __init__(self, guard: Guard) -> None:
+    def __init__(self, guard: Guard, examples: Any = None) -> None:
+        """`examples` is the training data, which a guard itself does not hold. It is opened now and read last."""
         self._guard = guard
         self._counts: Counter[str] = Counter()
         self._flagged: dict[str, list[_Flagged]] = {verdict: [] for verdict in KEPT}
-        self._compared = False
+        self._compared = examples is not None
+        labelled = bool(guard.classes)
+        self._examples = iter(()) if examples is None else guard.stream(examples, labels=labelled, what="examples")
 
     def add(self, seen: Observation, found: Findings) -> None:
         self._counts.update(found.counts())
@@ -57,14 +60,12 @@ class Review:
             kept.sort(key=lambda each: -each.priority)
             del kept[KEPT[verdict] :]
 
-    def compare_with(self, examples: Any) -> None:
-        """Find each shown input's nearest rows in the training data, which a guard itself does not hold."""
-        self._compared = True
+    def _find_neighbours(self) -> None:
         shown = [*self._flagged["novel"][:SHOWN], *self._flagged["shifted"]]
         if not shown:
             return
         queries = torch.stack([each.embedding for each in shown])
-        for seen, _ in self._guard.stream(examples, labels=bool(self._guard.classes), what="examples"):
+        for seen, _ in self._examples:
             similarities = queries @ self._embedding(seen).T
             similarities[:, list(seen.invalid)] = -torch.inf
             best = similarities.topk(min(NEIGHBOURS, len(seen)), dim=1)
@@ -83,7 +84,8 @@ class Review:
         smallest = max(3, len(novel) // 100)
         if len(novel) < smallest:
             return []
-        rows = as_array(torch.stack([each.embedding for each in novel]))
+        embeddings = torch.stack([each.embedding for each in novel])
+        rows = as_array(unit_rows(embeddings - embeddings.mean(dim=0)))  # what all share tells none apart
         numbers = HDBSCAN(min_cluster_size=smallest, min_samples=3, copy=True).fit_predict(rows)
         groups = sorted(
             (np.flatnonzero(numbers == number) for number in range(numbers.max() + 1)), key=len, reverse=True
@@ -93,6 +95,7 @@ class Review:
 
     def write_html(self, path: storage.PathLike) -> None:
         """Write one self-contained page. It shows inputs, so share it as you would them."""
+        self._find_neighbours()
         total, groups = self._counts.total(), self.groups()
         rows = [(verdict, f"{count:,}", percent(count / total)) for verdict, count in self._counts.items()]
         galleries = [
@@ -130,14 +133,12 @@ class Review:
 
     def _embedding(self, seen: Observation) -> Tensor:
         features = scaled(seen.features, self._guard.scorer.scaling)
-        return unit_rows(next(iter(features.matrices().values())).float().cpu())
+        return unit_rows(next(iter(features.matrices().values())).float().cpu()).nan_to_num_(0, 0, 0)
 
 
 def review(guard: Guard, inputs: Any, examples: Any = None) -> Review:
     """Check `inputs` and gather the flagged ones, to be compared with the training data `examples`."""
-    gathered = Review(guard)
+    gathered = Review(guard, examples)
     for seen, found in guard.stream(inputs):
         gathered.add(seen, found)
-    if examples is not None:
-        gathered.compare_with(examples)
     return gathered

@@ -55,9 +55,9 @@ class Classes:
     def encode(self, labels: Array, what: str) -> Array:
         indices = self.find(labels)
         if (indices < 0).any():
-            _require_labelled(labels, what)
+            unknown = listing(map(repr, np.unique(labels[indices < 0]).tolist()))
             raise OodscopeError(
-                f"The {what} has labels that are not classes of the model: {listing(np.unique(labels[indices < 0]))}"
+                f"The {what} has labels that are not classes of the model: {unknown}"
                 f". Its classes are {listing(self.names)}. Relabel those rows, or fit with classes= or --classes "
                 "naming every class in the order of the model's outputs. If the labels are for another task, give "
                 "--no-labels, or --new-head to have a classifier fitted for them."
@@ -85,9 +85,7 @@ def choose_classes(
 
     With `aliased`, the names `given` are a pretrained model's, which the data need not share.
     """
-    distinct = [np.unique(part) for part in seen]
-    for part in distinct:
-        _require_labelled(part, "data")
+    distinct = [np.unique(part[part != ""] if part.dtype.kind == "U" else part) for part in seen]
     met = Classes((), numbers_are_names=True)
     for part in distinct:
         met = met.extended(part)
@@ -163,14 +161,6 @@ def _readings(names: tuple[str, ...]) -> Iterator[Classes]:
     if all(WHOLE_NUMBER.fullmatch(name) for name in names):
         yield Classes(names, numbers_are_names=True)
     yield Classes(names, numbers_are_names=False)
-
-
-def _require_labelled(labels: Array, what: str) -> None:
-    if labels.dtype.kind == "U" and (labels == "").any():
-        raise OodscopeError(
-            f"In the {what}, some inputs have labels and others none. Fill in the label column, or move "
-            "every file into the folder of its class; or give --no-labels."
-        )
 
 
 def _texts(labels: Array) -> list[str]:

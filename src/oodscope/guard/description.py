@@ -23,7 +23,7 @@ def describe(
     anatomy = None if attachment is None else attachment.anatomy
     rows = {
         "Model": _model(attachment) + ("; a linear classifier was fitted on it" if scorer.own_head else ""),
-        "Columns": "" if columns is None else f"input: {listing(columns.inputs)}; label: {columns.label or 'none'}",
+        "Columns": "" if columns is None else _columns(columns),
         "Classes": f"{len(classes.names)}: {listing(classes.names)}" if classes.names else "none",
         "Novelty": _detector(scorer.detector),
         "Embedding": _signal(scorer, "embedding", anatomy and (anatomy.embedding or "the encoder's output"))
@@ -48,6 +48,11 @@ def _model(attachment: Attachment | None) -> str:
     after = ", after Normalize" if isinstance(step, dict) else ", after a preprocessing function" if step else ""
     takes = "its own preprocessing" if step == "own" else f"inputs of {shape}{after}"
     return f"{named}fingerprint {attachment.weights[:12]}, with {takes}"
+
+
+def _columns(columns: Columns) -> str:
+    ignored = f"; ignored: {listing(columns.ignored)}" if columns.ignored else ""
+    return f"input: {listing(columns.inputs)}; label: {columns.label or 'none'}{ignored}"
 
 
 def _detector(detector: Detector) -> str:

@@ -37,6 +37,11 @@ class Observation:
             row = min(self.invalid)
             name = self.names[row] if str(self.names[row]).strip() else self.start + row
             raise OodscopeError(f"In the {what}, input {name} {self.invalid[row]}. Mend or remove such inputs.")
+        if self.labels is not None and self.labels.dtype.kind == "U" and (self.labels == "").any():
+            raise OodscopeError(
+                f"In the {what}, input {self.names[int((self.labels == '').argmax())]} has no label. Fill in the "
+                "label column, or move every file into the folder of its class; or give --no-labels."
+            )
 
 
 def observe(extractor: Extractor | None, source: Source, title: str, raw_only: bool = False) -> Iterator[Observation]:

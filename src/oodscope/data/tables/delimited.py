@@ -7,15 +7,14 @@ from itertools import chain, islice
 from pathlib import Path
 
 from oodscope.data.tables.grid import MOST_TITLE_ROWS, SAMPLE_ROWS, key
-from oodscope.data.text import LONGEST_LINE, lines_of
+from oodscope.data.text import LONGEST_LINE
 from oodscope.errors import OodscopeError
 
 SEPARATORS = "\t;,|"  # on equal evidence the rarer in text wins: "1,5;2,5;3" has two of each
 
 
-def cells_of(path: Path, encoding: str | None, known_names: set[str]) -> Iterator[list[str]]:
+def cells_of(path: Path, lines: Iterator[str], known_names: set[str]) -> Iterator[list[str]]:
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST_LINE))
-    lines = lines_of(path, encoding)
     first = list(islice(lines, SAMPLE_ROWS))
     if first and (stated := first[0].strip("\r\n")).lower().startswith("sep=") and len(stated) == 5:
         separator, first = stated[-1], first[1:]  # Excel's hint
@@ -24,6 +23,17 @@ def cells_of(path: Path, encoding: str | None, known_names: set[str]) -> Iterato
         if not _evidence(first, separator, known_names)[1]:
             return _single_column(path, first, lines)
     return _parsed(path, chain(first, lines), separator, quoted=separator != "\t" or _quotes_pair_up(first, "\t"))
+
+
+def is_header(line: str, known_names: set[str]) -> bool:
+    """Whether the first line of plain text shows it to be a table."""
+    split = (next(csv.reader([line], delimiter=separator)) for separator in SEPARATORS)
+    return any(
+        len(cells) > 1
+        and any(key(c) in known_names for c in cells)
+        and not any(c.startswith(" ") or len(c) > 30 for c in cells)
+        for cells in split
+    )
 
 
 def _evidence(lines: list[str], separator: str, known_names: set[str]) -> tuple[bool, float]:
@@ -43,8 +53,10 @@ def _single_column(path: Path, first: list[str], rest: Iterable[str]) -> Iterato
 def _quotes_pair_up(lines: list[str], separator: str) -> bool:
     """Tab-separated files often treat quotation marks as plain text."""
     reader = csv.reader(lines, delimiter=separator, strict=True)
+    tabs = {line.count("\t") for line in lines if line.strip()}
     try:
-        Counter(map(len, reader))
+        if sum(1 for _ in reader) < len(lines) and separator == "\t" and len(tabs) == 1:
+            return False  # quotes would join lines that are whole rows already
     except csv.Error:
         return reader.line_num == SAMPLE_ROWS  # the sample may end inside a quoted cell
     return True

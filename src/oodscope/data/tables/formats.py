@@ -19,10 +19,13 @@ ARROW_ROWS = 256
 
 
 def is_table_object(data: object) -> bool:
-    return type(data).__name__ == "DataFrame" or any(c.__module__.startswith("datasets.") for c in type(data).__mro__)
+    return type(data).__name__ == "DataFrame" or any(
+        kind.__module__.startswith("datasets.") and kind.__name__.endswith(("Dataset", "DatasetDict"))
+        for kind in type(data).__mro__
+    )
 
 
-def open_grid(table: Table, known_names: set[str]) -> Grid:
+def open_grid(table: Table, known_names: set[str], fitted_sheet: str | None) -> Grid:
     if not isinstance(table.data, Path):
         return _from_frame(table.data) if type(table.data).__name__ == "DataFrame" else _from_dataset(table.data)
     path, suffix = table.data, table.data.suffix.lower()
@@ -31,8 +34,12 @@ def open_grid(table: Table, known_names: set[str]) -> Grid:
     if suffix == ".parquet":
         return _from_parquet(path)
     if suffix in (".xlsx", ".xlsm"):
-        return from_sheet(path, _workbook_cells(path, table.sheet), known_names)
-    return from_sheet(path, delimited.cells_of(path, table.encoding, known_names), known_names)
+        return from_sheet(path, _workbook_cells(path, table.sheet, fitted_sheet), known_names)
+    return from_lines(path, lines_of(path, table.encoding), known_names)
+
+
+def from_lines(path: Path, lines: Iterator[str], known_names: set[str]) -> Grid:
+    return from_sheet(path, delimited.cells_of(path, lines, known_names), known_names)
 
 
 def _from_json_lines(path: Path, encoding: str | None) -> Grid:
@@ -73,7 +80,13 @@ def _from_parquet(path: Path) -> Grid:
         file = parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False)
     except (pyarrow.ArrowException, OSError) as error:
         raise OodscopeError(f"{path} is truncated, or is not a Parquet file ({error}). Save it again.") from error
-    return Grid(str(path), file.schema_arrow.names, rows(file), file.metadata.num_rows, path.parent)
+    described = (
+        json.loads((file.schema_arrow.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
+    )
+    classes = {
+        name: tuple(kind["names"]) for name, kind in described.items() if isinstance(kind, dict) and "names" in kind
+    }
+    return Grid(str(path), file.schema_arrow.names, rows(file), file.metadata.num_rows, path.parent, classes)
 
 
 def _arrow_cells(column: Any) -> Any:
@@ -81,7 +94,7 @@ def _arrow_cells(column: Any) -> Any:
     return column.to_numpy(zero_copy_only=False) if "list<" in str(column.type)[:20] else column.to_pylist()
 
 
-def _workbook_cells(path: Path, sheet: str | None) -> Iterator[tuple[Any, ...]]:
+def _workbook_cells(path: Path, sheet: str | None, fitted_sheet: str | None) -> Iterator[tuple[Any, ...]]:
     import openpyxl
 
     try:
@@ -91,6 +104,7 @@ def _workbook_cells(path: Path, sheet: str | None) -> Iterator[tuple[Any, ...]]:
                 each.reset_dimensions()  # some writers state them wrongly
             used = [s for s in sheets if any(not is_blank(cell) for row in s.values for cell in row)]
             chosen = [s for s in used if (key(s.title) == key(sheet) if sheet else s.sheet_state == "visible")]
+            chosen = [s for s in chosen if key(s.title) == key(fitted_sheet or "")] or chosen
             if len(chosen) != 1 and used:
                 raise OodscopeError(f"{path} has the sheets {listing(s.title for s in used)}. Choose one with --sheet.")
             yield from (row for each in chosen for row in each.values)

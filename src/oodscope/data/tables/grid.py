@@ -7,6 +7,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+from oodscope.data.media import medium_of
 from oodscope.data.tables.numbers import looks_numeric
 from oodscope.errors import OodscopeError
 
@@ -61,37 +62,68 @@ def from_sheet(path: Path, cells: Iterable[Sequence[Any]], known_names: Collecti
     first = list(islice(rows, SAMPLE_ROWS))
     if not first:
         raise OodscopeError(f"{path} is empty. Give a header and at least one row.")
-    filled = [sum(not is_blank(cell) for cell in row) for row in first]
-    usual = Counter(reversed(filled)).most_common(1)[0][0]
-    top = first[:MOST_TITLE_ROWS]
-    # A header may leave one cell blank, above the index that pandas writes.
-    wide = [i for i, row in enumerate(top) if filled[i] + (usual > 2 and is_blank(row[0])) >= usual] or [0]
-    named = [i for i in wide[: 1 if usual > 1 else None] if any(key(cell) in known_names for cell in top[i])]
-    named += [i for i in range(wide[0]) if is_blank(top[i][0]) and any(key(cell) in known_names for cell in top[i])]
-    start = min(named or wide)
-    header = list(first[start])
-    width = max(i for row in first[start:] if len(row) <= len(header) for i, c in enumerate(row) if not is_blank(c)) + 1
-    if not named and _is_data(header[:width]):
-        if not any(looks_numeric(cell) for cell in header) or any(map(_is_sentence, header)):
+    start, certain = _header_row(first, known_names)
+    header, body = list(first[start]), first[start + 1 :]
+    if body and all(len(row) == len(header) + 1 and str(row[0]).isdigit() for row in body):
+        header.insert(0, "")  # R writes row numbers with no name above them
+    width = 1 + max(i for row in (header, *body) for i, cell in enumerate(row[: len(header)]) if not is_blank(cell))
+    header = header[:width]
+    if not certain and _is_data(header, body):
+        if not all(
+            looks_numeric(cell) or _is_self_evident(cell) or _recurs(header, i, body) for i, cell in enumerate(header)
+        ):
             raise OodscopeError(
                 f"{path} seems to have no header: its first row is {header[:4]}. Add a row that names the "
-                "columns, such as text,label; or use a .txt file, with one text a line."
+                "columns, such as text,label, or use a .txt file with one text a line. If that row is the header, "
+                "name the input with --input-column."
             )
-        header, start = [f"column {number + 1}" for number in range(width)], start - 1
-    names = ["" if is_blank(cell) else str(cell).strip() for cell in header[:width]]
-    body = (_fitted(row, width) for row in chain(first[start + 1 :], rows) if list(row) != header)
-    return Grid(str(path), names, body, folder=path.parent)
+        header, body = [f"column {number + 1}" for number in range(width)], first[start:]
+    names = ["" if is_blank(cell) else str(cell).strip() for cell in header]
+    fitted = (_fitted(row, width) for row in chain(body, rows) if width == 1 or list(row) != header)
+    return Grid(str(path), names, fitted, folder=path.parent)
+
+
+def _header_row(rows: list[Sequence[Any]], known_names: Collection[str]) -> tuple[int, bool]:
+    """The row with known column names, and True; failing that the first row of the usual width, and False."""
+    filled = [sum(not is_blank(cell) for cell in row) for row in rows]
+    usual = Counter(reversed(filled)).most_common(1)[0][0]
+    top = rows[:MOST_TITLE_ROWS]
+    # A header may leave one cell blank, above the index that pandas writes.
+    wide = next((i for i, row in enumerate(top) if filled[i] + (usual > 2 and is_blank(row[0])) >= usual), 0)
+
+    def known(index: int) -> int:
+        """A label such as `review` recurs down its column; a name does not."""
+        row, later = top[index], [other for other in rows[index + 1 :] if other != top[index]]
+        count = sum(key(cell) in known_names and not _recurs(row, i, later) for i, cell in enumerate(row))
+        is_title = filled[index] == 1 < usual and index + 1 < len(top) and not _is_data(top[index + 1], later[1:])
+        return count if not is_title and (count > 1 or (index <= wide + 2 and not any(map(_is_sentence, row)))) else 0
+
+    best = max(range(len(top)), key=known)
+    return (best, True) if known(best) else (wide, False)
 
 
 def _is_sentence(cell: object) -> bool:
     return len(str(cell).split()) > 4
 
 
-def _is_data(row: Sequence[Any]) -> bool:
+def _is_self_evident(cell: object) -> bool:
+    """A file's path or a vector is never a column's name."""
+    return isinstance(cell, str) and (medium_of(cell.strip()) is not None or cell.startswith("["))
+
+
+def _recurs(row: Sequence[Any], index: int, others: list[Sequence[Any]]) -> bool:
+    return not is_blank(row[index]) and any(index < len(other) and other[index] == row[index] for other in others)
+
+
+def _is_data(row: Sequence[Any], body: list[Sequence[Any]]) -> bool:
     numbers = [str(cell).strip() for cell in row if looks_numeric(cell)]
     if len(numbers) > 1 and numbers == [str(position) for position in range(len(numbers))]:
         return False  # pandas names unnamed columns 0, 1, 2, ...
-    return 2 * len(numbers) >= len(row) or (len(row) <= 2 and any(map(_is_sentence, row)))
+    words = [index for index, cell in enumerate(row) if not looks_numeric(cell) and not is_blank(cell)]
+    others = [other for other in body if list(other) != list(row)]
+    if len(row) == 1 or not words or any(_is_self_evident(row[i]) or _recurs(row, i, others) for i in words):
+        return True
+    return len(row) == 2 and (bool(numbers) or any(map(_is_sentence, row)))
 
 
 def _fitted(row: Sequence[Any], width: int) -> Row:

@@ -35,8 +35,8 @@ def looks_numeric(cell: Any) -> bool:
     return any(not math.isnan(parse(cell, decimal)) for decimal in PATTERNS)
 
 
-def decimal_mark(cells: Iterable[Any], origin: str) -> str:
-    """The mark under which the cells make sense. Refuses to guess whether 1,234 is over a thousand."""
+def decimal_mark(cells: Iterable[Any], origin: str, usual: str | None) -> str:
+    """The mark under which the cells make sense, else the `usual` one. It never guesses what 1,234 means."""
     evidence: dict[str, str] = {}
     doubtful = None
     for cell in cells:
@@ -46,12 +46,12 @@ def decimal_mark(cells: Iterable[Any], origin: str) -> str:
                 evidence.setdefault(fitting[0], cell)
             elif fitting and "," in cell:
                 doubtful = cell
-    if len(evidence) > 1 or (doubtful and not evidence):
+    if len(evidence) > 1 or (doubtful and not evidence and not usual):
         shown = doubtful if not evidence else " and ".join(evidence.values())
         raise OodscopeError(
             f"In {origin} it is unclear what the marks in {shown} mean. Give --decimal . or --decimal ,"
         )
-    return next(iter(evidence), ".")
+    return next(iter(evidence), usual or ".")
 
 
 def matrix(rows: Sequence[Sequence[Any]], decimal: str) -> Array:

@@ -1,6 +1,9 @@
 """The chosen columns of a table as batches."""
 
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import chain, islice
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
@@ -11,11 +14,13 @@ import torch
 from oodscope.data.batches import Batch, Columns, Reading, Source, Table, chunks
 from oodscope.data.items import Items, encoded_row
 from oodscope.data.media import Entry, batch_of, media_batches
+from oodscope.data.memory import from_memory
 from oodscope.data.tables import numbers
 from oodscope.data.tables.columns import choose_columns, id_column, known_names
-from oodscope.data.tables.formats import open_grid
+from oodscope.data.tables.delimited import is_header
+from oodscope.data.tables.formats import from_lines, open_grid
 from oodscope.data.tables.grid import Broken, Grid, is_blank
-from oodscope.data.text import text_batches
+from oodscope.data.text import lines_of, text_batches
 from oodscope.errors import OodscopeError
 
 ENCODED_NAMES = ("input_ids", "pixel_values", "input_values", "input_features")
@@ -23,9 +28,22 @@ MOST_CELLS = 2**19  # in a batch, while each is still a Python object
 
 
 def from_table(table: Table, reading: Reading) -> Source:
+    fitted_sheet = reading.columns.sheet if reading.columns else None
+    return _from_grid(open_grid(table, known_names(table, reading), fitted_sheet), table, reading)
+
+
+def from_text_file(path: Path, table: Table, reading: Reading) -> Source:
+    """One input a line, unless the first line is a table's header."""
+    lines, names = lines_of(path, table.encoding), known_names(table, reading)
+    first = list(islice(lines, 1))
+    if first and (table.inputs or is_header(first[0].strip(), names)):
+        return _from_grid(from_lines(path, chain(first, lines), names), table, reading)
+    return from_memory((line.rstrip("\r\n") for line in chain(first, lines) if line.strip()), reading)
+
+
+def _from_grid(grid: Grid, table: Table, reading: Reading) -> Source:
     if table.decimal not in (None, ".", ","):
         raise OodscopeError(f"The decimal mark must be . or , and not `{table.decimal}`.")
-    grid = open_grid(table, known_names(table, reading))
     sample = grid.sample()
     if table.inputs is None and reading.model_device is not None and set(ENCODED_NAMES) & set(grid.names):
         return _encoded(grid, reading)
@@ -39,7 +57,11 @@ def from_table(table: Table, reading: Reading) -> Source:
     else:
         places = [grid.names.index(name) for name in columns.inputs]
         cells = (row[place] for row in sample for place in places if columns.holding == "numbers")
-        batches = _number_batches(entries, columns, table.decimal or numbers.decimal_mark(cells, grid.origin), reading)
+        decimal = table.decimal or numbers.decimal_mark(
+            cells, grid.origin, reading.columns.decimal if reading.columns else None
+        )
+        batches = _number_batches(entries, columns, decimal, reading)
+        columns = replace(columns, decimal=decimal)
     return Source(
         _with_reasons(batches, broken), grid.count, classes=grid.classes.get(columns.label or ""), columns=columns
     )
@@ -85,9 +107,9 @@ def _located(entry: Entry, folder: Path) -> Entry:
         return _located(entry._replace(content=content.get("bytes") or content.get("path"), name=name), folder)
     if not isinstance(content, str) or not content.strip():
         return entry
-    path = Path(content.strip().replace("\\", "/")).expanduser()
+    path = Path(os.path.expanduser(content.strip().replace("\\", "/")))
     return entry._replace(
-        content=path if path.exists() and not (folder / path).exists() else folder / path, name=content
+        content=path if os.path.exists(path) and not os.path.exists(folder / path) else folder / path, name=content
     )
 
 
