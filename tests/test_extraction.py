@@ -107,8 +107,9 @@ def test_torchvision_models(build, head, style, dtype):
 
 
 def test_a_compiled_or_parallel_model_is_unwrapped(model, digits):
+    wrappers = nn.DataParallel(model), torch.compile(model, backend="eager")
     expected = oodscope.extract(model, digits["test"]).embedding
-    for wrapped in (nn.DataParallel(model), torch.compile(model, backend="eager")):
+    for wrapped in wrappers:
         assert torch.equal(oodscope.extract(wrapped, digits["test"]).embedding, expected)
 
 

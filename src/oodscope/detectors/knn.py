@@ -24,10 +24,13 @@ class NearestNeighbour(Detector, name="knn", needs=Needs.EMBEDDING):
     bank: Tensor = fitted()
     rank: Tensor = fitted()
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._search: Neighbours | None = None  # keeps what it derives from the bank between calls
+
     def _check_options(self) -> None:
         self._require_number("k", 1, whole=True)
         self._require_number("bank_size", 1, whole=True)
-        self._search: Neighbours | None = None
 
     @property
     def _sample(self) -> SampleOf:
