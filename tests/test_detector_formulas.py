@@ -148,3 +148,13 @@ def test_odin(model, digits, temperature):
     np.testing.assert_allclose(found, np.log((1 - top) / top), rtol=1e-4, atol=1e-4)
     theirs = peer.ODIN(model, eps=0.01, temperature=temperature, norm_std=[0.5]).predict(2 * inputs.double())
     assert spearmanr(found, theirs).statistic > 0.9999
+
+
+@pytest.mark.parametrize("rank", [8, 200])
+def test_style_sees_a_change_outside_its_principal_components(rank):
+    mixing = torch.linalg.qr(torch.randn(200, 200)).Q * torch.logspace(0, -1, 200)
+    train, known = (torch.randn(rows, rank) @ mixing.T[:rank] + 3 for rows in (2000, 100))
+    fitted = oodscope.detector("style").fit(Features(layers=[train]))
+    plain, moved = (fitted.score(Features(layers=[rows])) for rows in (known, known + 50 * mixing[:, -1]))
+    assert oodscope.evaluate_scores(plain, moved).auroc > 0.95
+    torch.testing.assert_close(fitted.score(Features(layers=[known[:1]])), plain[:1], rtol=1e-3, atol=1e-2)

@@ -29,10 +29,13 @@ def workspace(tmp_path, monkeypatch, photos, digits, trained):
     new = [text for text, _ in tickets("weather", "billing")[:20]]
     pd.DataFrame({"text": new}).to_csv("new.csv", index=False)
     Path("new.txt").write_text("\n".join(new))
-    reviews = [(f"{word} film, {n} of them", label) for n in range(30) for label, word in enumerate(("awful", "superb"))]
+    reviews = [
+        (f"{word} film, {n} of them", label) for n in range(30) for label, word in enumerate(("awful", "superb"))
+    ]
     pd.DataFrame(reviews, columns=["text", "label"]).to_csv("reviews.csv", index=False)
     for index, (image, label) in enumerate(photos):
         image.save(placed(f"photos/{label}/{index}.jpg" if index % 8 else f"new-photos/{index}.png"))
+    for index in range(300):
         kind = ("hum", "chirp")[index % 2]
         soundfile.write(placed(f"sounds/{kind}/{index}.wav"), sound(kind, index), 16_000)
     soundfile.write(placed("new-sounds/hiss.flac"), sound("hiss", 0, 44_100), 44_100)

@@ -2,6 +2,7 @@
 
 import datasets
 import numpy as np
+import pandas as pd
 import pytest
 import timm
 import torch
@@ -91,6 +92,26 @@ def test_a_name_in_a_guard_file_never_opens_a_folder(text_guard, tmp_path, monke
 def test_text_style_notices_length(text_guard):
     restyled = [" and ".join([text] * 6) for text in TEXTS[:8]]
     assert (text_guard.check(restyled).shift_p_value <= 0.05).all()
+
+
+def test_text_style_notices_spelling(shared_data):
+    texts = pd.read_csv(shared_data / "sst2-val.csv").text.tolist()
+    guard = oodscope.fit(None, unseen=texts[:800])
+    assert (
+        guard.check([text.replace("e", "3").replace("o", "0") for text in texts[800:]]).shift_p_value <= 0.05
+    ).mean() > 0.7
+
+
+def test_audio_style_notices_noise():
+    def clips(seeds, noise):
+        hums = (sound("hum", seed) for seed in seeds)
+        return [
+            {"array": each + noise * np.random.default_rng(0).normal(size=len(each)), "sampling_rate": 16_000}
+            for each in hums
+        ]
+
+    guard = oodscope.fit(None, unseen=clips(range(80), 0))
+    assert (guard.check(clips(range(80, 90), 0.03)).shift_p_value <= 0.05).all()
 
 
 def test_labels_of_another_task_need_a_new_head(pipeline):

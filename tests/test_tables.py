@@ -161,6 +161,7 @@ def test_sounds_in_any_format(suffix, rate, channels, tmp_path):
     [
         ("", "empty"),
         ("text,label\n", "empty"),
+        ("label\nbilling\ndelivery\n", "no column holds"),
         ("subject,body\nlate parcel,it never came\nbad bill,charged me twice\n", "subject, body.*--input-column"),
         ("text,team,urgency\n" + "a b,x,low\nc d,y,high\n" * 3, "team, urgency.*--label-column"),
         ("a;b\n1,234;2,500\n3,100;4,000\n", "--decimal"),

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from oodscope.stats.products import is_large, product, scratch
 
-TILE = 2**27  # similarities held at once
+TILE = 2**26  # similarities held at once
 GROUP = 8
 BFLOAT16_ROUNDING = 2**-8
 

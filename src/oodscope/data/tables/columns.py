@@ -145,7 +145,7 @@ def _label_by_name(columns: list[_Column], table: Table, fitted: Columns | None)
         found = [column for column in columns if key(column.name) in names - inputs]
         if any(key(column.name) == "x" for column in columns):  # beside x, y may be a coordinate
             found = [column for column in found if key(column.name) != "y" or column.class_like]
-        if len(found) == 1 and len(columns) > 1:
+        if len(found) == 1:
             return found[0]
         if found:
             break
