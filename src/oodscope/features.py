@@ -104,6 +104,11 @@ class Features:
         parts = {"embedding": self.embedding, "logits": self.logits, **storage.nest("layers", self.layers)}
         return {name: values for name, values in parts.items() if values is not None}
 
+    @property
+    def main(self) -> Tensor:
+        """The embedding; failing that the logits; failing those, the lowest layer."""
+        return next(iter(self.matrices().values()))
+
     def _columns(self) -> dict[str, Tensor]:
         return self.matrices() | ({} if self.labels is None else {"labels": self.labels})
 
@@ -119,7 +124,7 @@ class Features:
         return self._with_columns({name: change(values) for name, values in self._columns().items()})
 
     def __len__(self) -> int:
-        return len(next(iter(self.matrices().values())))
+        return len(self.main)
 
     def __getitem__(self, rows: slice | Tensor | Array | list[int]) -> Self:
         return self.map(lambda values: values[rows])

@@ -36,7 +36,7 @@ class Auto(Detector, name="auto", needs=Needs.LOGITS | Needs.EMBEDDING):
         low, median, high = scores.quantile(scores.new_tensor([0.16, 0.5, 0.84]), dim=0)
         # Where most scores are equal the central range is rounding noise, which must not be magnified.
         least = torch.maximum((scores - median).abs().mean(dim=0) / 10, 1e-4 * median.abs().clamp_min(1))
-        like = next(iter(unseen.matrices().values())) if self.centres is None else self.centres
+        like = unseen.main if self.centres is None else self.centres
         self.centres, self.spreads = median.to(like), torch.maximum((high - low) / 2, least).to(like)
 
     def _score(self, features: Supplied) -> Tensor:

@@ -98,7 +98,7 @@ class Detector:
         """One score a row, larger for out-of-distribution inputs, on the features' device."""
         self._require_fitted()
         features = self._readable(features)
-        home = next(iter(features.matrices().values())).device
+        home = features.main.device
         if (state := next(iter(self.tensors().values()), None)) is not None:
             features = features.to(state.device, state.dtype)
         # Products want long chunks; on a CPU, plain arithmetic on logits wants ones that stay in cache.
@@ -132,7 +132,7 @@ class Detector:
         self._widths = None
         with torch.no_grad(), full_precision():
             self._fit(summary)
-        like = next(iter(needed.matrices().values()))
+        like = needed.main
         self._widths = needed.widths
         return self.to(like.device, like.dtype)
 

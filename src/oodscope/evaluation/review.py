@@ -133,7 +133,7 @@ class Review:
 
     def _embedding(self, seen: Observation) -> Tensor:
         features = scaled(seen.features, self._guard.scorer.scaling)
-        return unit_rows(next(iter(features.matrices().values())).float().cpu()).nan_to_num_(0, 0, 0)
+        return unit_rows(features.main.float().cpu()).nan_to_num_(0, 0, 0)
 
 
 def review(guard: Guard, inputs: Any, examples: Any = None) -> Review:

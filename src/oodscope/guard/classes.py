@@ -33,8 +33,8 @@ class Classes:
             for spelling in {_loosely(part) for part in (name, *name.split(","))}:
                 loose[spelling] = -1 if spelling in loose else position
         numbers = {} if self.numbers_are_names else {str(position): position for position in range(len(self.names))}
-        exact = ({name: position for position, name in enumerate(names)} for names in (self.names, self.aliases))
-        return numbers | loose | next(exact) | next(exact)
+        exact = {name: position for names in (self.names, self.aliases) for position, name in enumerate(names)}
+        return numbers | loose | exact
 
     @cached_property
     def _labels(self) -> Array:
@@ -94,9 +94,8 @@ def choose_classes(
         own = _given_names(given, outputs)
         readings = list(_readings(own))
         if not set(map(_loosely, names)) & set(map(_loosely, own)):  # the data has other names for the classes
-            orders = (
-                _orders(len(own), stated, names) if aliased else [stated] if stated and len(stated) == len(own) else []
-            )
+            stated_order = [stated] if stated and len(stated) == len(own) else []
+            orders = _orders(len(own), stated, names) if aliased else stated_order
             readings += [Classes(own, all(map(WHOLE_NUMBER.fullmatch, order)), order) for order in orders]
     else:
         readings = [reading for order in _orders(outputs, stated, names) for reading in _readings(order)]

@@ -20,7 +20,7 @@ NEAR_COPY_ROWS = 500
 
 
 def hashes_of(seen: Observation) -> Array:
-    return row_hashes(next(iter(seen.features.matrices().values())) if seen.inputs is None else seen.inputs)
+    return row_hashes(seen.features.main if seen.inputs is None else seen.inputs)
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,7 +111,7 @@ def require_mostly_unseen(trained: int, rows: int) -> None:
 def require_no_near_copies(holdout: Features, sample: Features, training_rows: int) -> None:
     """Features extracted twice differ by rounding, which hashes cannot see through. Such a copy lies far closer
     to a training row than to any other row of the holdout."""
-    held, trained = (next(iter(features.matrices().values())).double() for features in (holdout, sample))
+    held, trained = (features.main.double() for features in (holdout, sample))
     held = held[:: math.ceil(len(held) / NEAR_COPY_ROWS)].to(trained.device)
     if held.shape[1] < 3:
         return  # in so few dimensions, rows are that close by chance

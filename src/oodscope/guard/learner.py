@@ -103,10 +103,7 @@ class Learner:
         # Chosen by hash: at random, whatever the order of the rows, and with duplicates together.
         tuning = holdout.hashes < np.partition(holdout.hashes, spare)[spare]
         rest = holdout.where(~tuning)
-        if (
-            tuning.sum() < FEWEST_TUNING_ROWS
-            or _fewest_rows(scorer.complete(rest.features), promise) < promise.rows_needed
-        ):
+        if tuning.sum() < FEWEST_TUNING_ROWS or _fewest_rows(rest, scorer, promise) < promise.rows_needed:
             return holdout
         self._detector.tune(scorer.complete(holdout.features[tuning]))
         self.used.set_aside = np.union1d(self.used.set_aside, holdout.hashes[tuning])
@@ -121,8 +118,7 @@ def _with_logits(summary: Summary, head: Head) -> Summary:
     return replace(summary, example=with_head(summary.example, head), samples=samples)
 
 
-def _fewest_rows(features: Features, promise: Promise) -> int:
+def _fewest_rows(holdout: Holdout, scorer: Scorer, promise: Promise) -> int:
     """How many rows the least supported threshold would have."""
-    if promise.per_class and features.logits is not None:
-        return int(features.logits.argmax(dim=1).unique(return_counts=True)[1].min())
-    return len(features)
+    logits = scorer.complete(holdout.features).logits if promise.per_class else None
+    return len(holdout) if logits is None else int(logits.argmax(dim=1).unique(return_counts=True)[1].min())
