@@ -164,6 +164,12 @@ class Features:
         """The statistics of the lowest layer."""
         return next(iter(self.layers.values()))
 
+    @property
+    def levels(self) -> dict[str, Tensor]:
+        """The inner layers that follow the style signal, lowest first, and then the embedding."""
+        inner = dict(list(self.layers.items())[1:])
+        return inner if self.embedding is None else inner | {"embedding": self.embedding}
+
     def label_values(self) -> Array | None:
         """The labels as they were given: names where there are names, else numbers."""
         if self.labels is None:

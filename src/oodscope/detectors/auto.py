@@ -30,13 +30,13 @@ class Auto(Detector, name="auto", needs=Needs.LOGITS | Needs.EMBEDDING):
         sample = summary.samples[SampleOf()]
         self.tune(sample[:: max(1, len(sample) // SCALING_ROWS)])
 
-    def tune(self, unseen: Features) -> None:
+    def tune(self, ordinary: Features, negatives: Features | None = None) -> None:
         """Standardise each member by its median and its central 68%, which stray rows cannot move."""
-        scores = torch.stack([member.score(unseen).double() for member in self.members], dim=1)
+        scores = torch.stack([member.score(ordinary).double() for member in self.members], dim=1)
         low, median, high = scores.quantile(scores.new_tensor([0.16, 0.5, 0.84]), dim=0)
         # Where most scores are equal the central range is rounding noise, which must not be magnified.
         least = torch.maximum((scores - median).abs().mean(dim=0) / 10, 1e-4 * median.abs().clamp_min(1))
-        like = unseen.main if self.centres is None else self.centres
+        like = ordinary.main if self.centres is None else self.centres
         self.centres, self.spreads = median.to(like), torch.maximum((high - low) / 2, least).to(like)
 
     def _score(self, features: Supplied) -> Tensor:

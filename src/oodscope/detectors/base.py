@@ -1,12 +1,10 @@
 """The detector contract and the registry."""
 
 import dataclasses
-import inspect
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
-from numbers import Integral, Real
-from typing import Any, ClassVar, Protocol, Self, cast, dataclass_transform
+from typing import Any, ClassVar, Literal, Protocol, Self, TypeAlias, cast, dataclass_transform
 
 import torch
 from torch import Tensor
@@ -15,9 +13,15 @@ from oodscope import storage
 from oodscope.arrays import full_precision
 from oodscope.errors import OodscopeError
 from oodscope.features import Features, Needs
+from oodscope.metrics.ranking import evaluate_scores
+from oodscope.models.layers import Layers
+from oodscope.models.view import View
+from oodscope.options import named, number, require_options, whole_number
 from oodscope.stats.summary import Request, Summariser, Summary
 
 REGISTRY: dict[str, type["Detector"]] = {}
+
+Negatives: TypeAlias = Literal["unused", "optional", "required"]
 
 
 class Supplied(Protocol):
@@ -31,6 +35,8 @@ class Supplied(Protocol):
     def unit_embedding(self) -> Tensor: ...
     @property
     def style(self) -> Tensor: ...
+    @property
+    def levels(self) -> dict[str, Tensor]: ...
 
 
 def fitted(*, init: bool = False) -> Any:
@@ -48,6 +54,8 @@ class Detector:
 
     name: ClassVar[str]
     needs: ClassVar[Needs]
+    negatives: ClassVar[Negatives] = "unused"
+    """Whether it is tuned against the user's outliers. If "required" and there are none, FGSM copies stand in."""
 
     def __init_subclass__(cls, name: str | None = None, needs: Needs | None = None) -> None:
         dataclasses.dataclass(cls, kw_only=True, eq=False)
@@ -81,8 +89,19 @@ class Detector:
     def _score(self, features: Supplied) -> Tensor:
         raise NotImplementedError
 
-    def tune(self, unseen: Features) -> None:
-        """Adjust to ordinary rows that the model never saw. A guard sets rows aside if this is overridden."""
+    def tune(self, ordinary: Features, negatives: Features | None = None) -> None:
+        """Adjust to ordinary rows that the model never saw, and to rows that should score higher.
+
+        A guard sets holdout rows aside if this is overridden.
+        """
+
+    @property
+    def tunes_without_negatives(self) -> bool:
+        return self.negatives == "unused" and type(self).tune is not Detector.tune
+
+    def layers_wanted(self) -> Layers:
+        """The inner layers that a guard should tap, for `Features.levels`."""
+        return ()
 
     def rows_held(self) -> int:
         """How many feature rows of the training data the fitted detector keeps, and so shares when saved."""
@@ -157,7 +176,8 @@ class Detector:
         """Move the fitted tensors; scoring happens where they are."""
         if self._widths is not None:
             for name, tensor in self.tensors().items():
-                setattr(self, name, tensor.to(device, dtype).contiguous())
+                if tensor is not None:  # one that `fit_inputs` sets comes later
+                    setattr(self, name, tensor.to(device, dtype).contiguous())
         for member in self.members:
             member.to(device, dtype)
         return self
@@ -199,19 +219,32 @@ class Detector:
         value = getattr(self, option)
         if value is None and getattr(type(self), option) is None:
             return
-        if not (isinstance(value, Integral if whole else Real) and least <= float(value) <= most):
-            bounds = f"from {least:g} to {most:g}" if most < math.inf else f"of at least {least:g}"
-            kind = "whole number" if whole else "number"
-            raise OodscopeError(f"`{option}` of `{self.name}` must be a {kind} {bounds}, not {value!r}.")
-        setattr(self, option, int(float(value)) if whole else float(value))
+        setattr(self, option, (whole_number if whole else number)(value, f"`{option}` of `{self.name}`", least, most))
 
 
 class ModelDetector(Detector, needs=Needs.LOGITS | Needs.GRADIENTS):
-    """A detector that runs the model again. It implements `score_inputs`, and is used through a guard."""
+    """A detector that works on raw inputs and may run the model again. It is used through a guard.
 
-    def score_inputs(self, inputs: Tensor, logits_of: Callable[[Tensor], Tensor]) -> Tensor:
-        """Score raw inputs. `logits_of` applies the preprocessing and the model, and is differentiable."""
+    A guard calls `_fit`, `fit_inputs`, `tune_inputs` and then `score_inputs`; only the last must be implemented.
+    """
+
+    def inputs_wanted(self, example: Tensor) -> int:
+        """How many raw training inputs like this one `fit_inputs` should get."""
+        return 0
+
+    def fit_inputs(self, inputs: Tensor, labels: Tensor | None, model: View) -> None:
+        """Set fitted tensors from a uniform sample of raw training inputs, with their class indices."""
+
+    def tune_inputs(self, ordinary: Sequence[Tensor], negatives: Sequence[Tensor], model: View) -> None:
+        """As `tune`, on batches of raw inputs."""
+
+    def score_inputs(self, inputs: Tensor, features: Features, model: View) -> Tensor:
+        """Score a batch of raw inputs. `features` are theirs, with the parts that this detector needs."""
         raise NotImplementedError
+
+    @property
+    def tunes_without_negatives(self) -> bool:
+        return self.negatives == "unused" and type(self).tune_inputs is not ModelDetector.tune_inputs
 
     def score(self, features: Features) -> Tensor:
         self.require(Needs.LOGITS)
@@ -220,14 +253,8 @@ class ModelDetector(Detector, needs=Needs.LOGITS | Needs.GRADIENTS):
 
 def detector(name: str, **options: Any) -> Detector:
     """The detector of that name, not yet fitted. `oodscope detectors` lists the names and options."""
-    kind = REGISTRY.get(str(name).lower().replace("_", "-"))
-    if kind is None:
-        raise OodscopeError(f"There is no detector `{name}`. Choose from: {', '.join(sorted(REGISTRY))}.")
-    known = inspect.signature(kind).parameters
-    if unknown := [option for option in options if option not in known]:
-        raise OodscopeError(
-            f"The `{kind.name}` detector has no option `{unknown[0]}`. Its options: {', '.join(known) or 'none'}."
-        )
+    kind = named(REGISTRY, name, "detector")
+    require_options(kind, options, f"`{kind.name}` detector")
     return kind(**options)
 
 
@@ -249,6 +276,11 @@ def summariser_for(detectors: Sequence[Detector], available: Needs, also: Iterab
     for each in detectors:
         each.require(available)
     return Summariser([*also, *(request for each in detectors for request in each.requests(available))])
+
+
+def separation(ordinary: Tensor, negatives: Tensor) -> float:
+    """The AUROC of two sets of scores, by which tuning compares its candidates."""
+    return evaluate_scores(*(part.nan_to_num(torch.finfo(part.dtype).max) for part in (ordinary, negatives))).auroc
 
 
 def _require_features(features: object) -> None:

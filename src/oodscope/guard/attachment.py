@@ -5,15 +5,16 @@ from typing import Any, Self
 
 from oodscope.errors import OodscopeError
 from oodscope.models.adapter import Adapter
-from oodscope.models.anatomy import Anatomy, Tap
+from oodscope.models.anatomy import Anatomy
 from oodscope.models.extractor import Extractor, Shape
 from oodscope.models.fingerprint import Probe, WeightsWatch, weights_hash
 from oodscope.models.normalize import Normalize
 from oodscope.models.opening import adapter_for, choose_device
 from oodscope.models.pretrained.loading import open_pretrained
+from oodscope.models.tracing import Tap
 from oodscope.storage import Json, Tensors
 
-ANOTHER_MODEL = "Pass the model and weights that it was fitted on, or fit a new guard."
+ANOTHER_MODEL = "Pass the model and weights that it was fitted on, or fit again."
 
 
 @dataclass
@@ -48,18 +49,18 @@ class Attachment:
             return
         if weights_hash(adapter.model) != self.weights:
             raise OodscopeError(
-                f"This guard was fitted on another model: the fingerprint of the weights differs. {ANOTHER_MODEL}"
+                f"This file was fitted on another model: the fingerprint of the weights differs. {ANOTHER_MODEL}"
             )
         if adapter.preprocess is None and self.preprocess == "custom":
             raise OodscopeError(
-                "This guard was fitted with a preprocessing function, and a guard file holds no code. "
+                "This file was fitted with a preprocessing function, but holds no code. "
                 "Pass the same function again, with preprocess= or --preprocess."
             )
         modules = dict(adapter.model.named_modules())
-        for tap in filter(None, (self.anatomy.head, self.anatomy.embedding, self.anatomy.style)):
+        for tap in self.anatomy.taps:
             if tap.module not in modules:
                 raise OodscopeError(
-                    f"This guard was fitted on another model, which had a layer `{tap.module}`. {ANOTHER_MODEL}"
+                    f"This file was fitted on another model, which had a layer `{tap.module}`. {ANOTHER_MODEL}"
                 )
         extractor = Extractor(adapter, self.anatomy, self.input_shape)
         self.probe.verify(extractor, self.response)
@@ -82,8 +83,8 @@ class Attachment:
         if watch.touched():
             if weights_hash(extractor.model) != self.weights:
                 raise OodscopeError(
-                    "The model's weights have changed since the guard was fitted, so its thresholds no "
-                    "longer hold. Fit a new guard."
+                    "The model's weights have changed since fitting, so what was fitted on them no longer holds. "
+                    "Fit again."
                 )
             self._connection = extractor, WeightsWatch(extractor.model)
         return extractor
@@ -103,6 +104,7 @@ class Attachment:
         anatomy: dict[str, Any] = {
             name: Tap(**value) if isinstance(value, dict) else value for name, value in content["anatomy"].items()
         }
+        anatomy["layers"] = tuple(Tap(**tap) for tap in anatomy.get("layers", ()))
         probe = Probe(**content["probe"] | {"shape": tuple(content["probe"]["shape"])})
         shape = tuple(content["input_shape"])
         return cls(

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from oodscope.arrays import Array, as_array
-from oodscope.guard.classes import Classes, require_agreement
+from oodscope.data.classes import Classes, require_agreement
 from oodscope.guard.confidence import Confidence
 from oodscope.guard.conformal import Conformal, Promise
 from oodscope.guard.holdout import Holdout
 from oodscope.guard.scorer import Scorer
-from oodscope.models.extractor import Extractor
+from oodscope.models.view import View
 from oodscope.storage import Json, Tensors
 
 ROW_ARRAYS = ("scores", "shift_scores", "predictions", "truth")
@@ -37,7 +37,7 @@ class Calibration:
         cls,
         holdout: Holdout,
         scorer: Scorer,
-        extractor: Extractor | None,
+        model: View | None,
         classes: Classes,
         promise: Promise,
         confidence: Confidence | None = None,
@@ -52,7 +52,7 @@ class Calibration:
             if not scorer.own_head:
                 require_agreement(classes, truth, predictions)
             confidence = Confidence.fit(logits, torch.from_numpy(truth))
-        scores, shift_scores = scorer.holdout_novelty(features, holdout.inputs, extractor), scorer.shift(features)
+        scores, shift_scores = scorer.holdout_novelty(features, holdout.inputs, model), scorer.shift(features)
         return cls(promise, confidence, scores, shift_scores, predictions, truth).promising(promise, classes)
 
     def promising(self, promise: Promise, classes: Classes) -> Self:

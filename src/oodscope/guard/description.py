@@ -3,11 +3,11 @@
 import numpy as np
 
 from oodscope.data.batches import Columns
+from oodscope.data.classes import Classes
 from oodscope.detectors import Detector
 from oodscope.errors import listing
 from oodscope.guard.attachment import Attachment
 from oodscope.guard.calibration import Calibration
-from oodscope.guard.classes import Classes
 from oodscope.guard.scorer import Scorer
 from oodscope.report.tables import Table
 

@@ -6,25 +6,28 @@ The holdout is read first, so that a wrong label order or a small holdout fails 
 import copy
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
+from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, SequentialSampler
 
 from oodscope import detectors
 from oodscope.arrays import Array, as_array
 from oodscope.data.batches import Source
+from oodscope.data.classes import Classes, choose_classes, require_agreement
 from oodscope.data.opening import open_data
 from oodscope.detectors import Detector, ModelDetector
 from oodscope.errors import OodscopeError
 from oodscope.features import Needs
 from oodscope.guard.attachment import Attachment
 from oodscope.guard.calibration import Calibration
-from oodscope.guard.classes import Classes, choose_classes, require_agreement
 from oodscope.guard.conformal import Promise
 from oodscope.guard.guard import Guard
 from oodscope.guard.holdout import Holdout, hashes_of, require_mostly_unseen
 from oodscope.guard.learner import Learner
 from oodscope.guard.splitting import Spool, held_out
+from oodscope.guard.tuning import Tuning
 from oodscope.models.connecting import Options, connect
 from oodscope.models.extractor import Extractor
 from oodscope.models.observing import observe
@@ -42,6 +45,7 @@ def fit(
     *,
     unseen: Any = None,
     groups: Any = None,
+    outliers: Any = None,
     classes: Sequence[object] | None = None,
     preprocess: Any = None,
     assurance: float | None = None,
@@ -68,6 +72,8 @@ def fit(
         false_alarm: the share of fresh ordinary inputs that may be called novel.
         unseen: in place of `train` and `holdout`, data that the model never saw, to be split in two.
         groups: a patient, speaker or the like for each row of `unseen`; a group stays on one side.
+        outliers: inputs to reject, for a detector that is tuned; or the name of an attack, such as "fgsm", to
+            tune it on attacked copies. Up to half of the holdout is then set aside for the tuning.
         classes: the class names, in the order of the model's outputs.
         preprocess: applied to each batch of raw inputs, on the model's device; or a transformers model's
             tokenizer or processor.
@@ -85,39 +91,44 @@ def fit(
     chosen = copy.deepcopy(detector) if isinstance(detector, Detector) else detectors.detector(detector)
     _check_arguments(train, holdout, unseen, groups, promise)
     reruns, needs_embedding = isinstance(chosen, ModelDetector), new_head or Needs.EMBEDDING in chosen.needs
-    if reruns and new_head:
-        raise OodscopeError(f"`{chosen.name}` needs the model's own head. Choose another detector.")
     options = Options(
         preprocess, embedding_layer, style_layer, image_size, batch_size, device, classes, needs_embedding, reruns
     )
+    options = replace(options, layers=chosen.layers_wanted())
     met = connect(model, train if unseen is None else unseen, options, "training data")
     source, extractor = met.source, met.extractor
     stated = source.classes
     if new_head and extractor is not None:
         extractor.drop_head()
+    tuning = Tuning.plan(chosen, outliers, met.reading)
 
     with ExitStack() as stack:
         if unseen is None:
             held_source = open_data(holdout, met.reading)
             seen = observe(extractor, held_source, "Reading the holdout", raw_only=True)
-            held, stated = Holdout.join(Holdout.batches(seen, reruns, "holdout")), stated or held_source.classes
-            training: Iterable[Holdout] = _training_rows(extractor, source)
+            held = Holdout.join(Holdout.batches(seen, tuning.needs_inputs, "holdout"))
+            stated = stated or held_source.classes
+            training: Iterable[Holdout] = _training_rows(extractor, source, reruns)
             labels = source.labels
         else:
-            spool = Spool(Holdout.batches(observe(extractor, source, "Reading the data"), reruns, "data"))
+            spool = Spool(Holdout.batches(observe(extractor, source, "Reading the data"), tuning.needs_inputs, "data"))
             stack.callback(spool.close)
             share = HOLDOUT_SHARE if spool.has_logits or spool.labels is None else HOLDOUT_SHARE_WITH_NEW_HEAD
             apart = held_out(spool.labels, spool.hashes, groups, promise, share, seed)
             held, training, labels = Holdout.join(spool.rows(apart)), spool.rows(~apart), spool.labels
         promise.require_rows(len(held))
+        tuning.check(held, promise)
         order = _class_order(held, labels, classes, stated, None if extractor is None else extractor.adapter.classes)
         scale = extractor is None and source.columns is not None and source.columns.holding == "numbers"
         learner = Learner(chosen, held, order, stored=extractor is None, fixed_classes=classes is not None, scale=scale)
         for rows in training:
-            learner.update(rows.features, rows.labels, rows.hashes)
+            learner.update(rows)
     scorer, held = learner.finish(promise)
     attachment = None if extractor is None or met.probe is None else Attachment.of(extractor, met.probe)
-    calibration = Calibration.on(held, scorer, extractor, learner.classes, promise)
+    view = scorer.view(extractor, met.probe)
+    learner.fit_inputs(view)
+    held = tuning.run(scorer, held, view, learner.used, promise)
+    calibration = Calibration.on(held, scorer, view, learner.classes, promise)
     return Guard(scorer, calibration, learner.classes, attachment, source.columns, learner.used, learner.rows)
 
 
@@ -145,12 +156,13 @@ def _check_arguments(train: Any, holdout: Any, unseen: Any, groups: Any, promise
         require_mostly_unseen(trained=1, rows=1)
 
 
-def _training_rows(extractor: Extractor | None, source: Source) -> Iterator[Holdout]:
+def _training_rows(extractor: Extractor | None, source: Source, keep_inputs: bool) -> Iterator[Holdout]:
     """Reads the training data after the holdout, and refuses it if their inputs differ in shape."""
     held_shapes = set() if extractor is None else extractor.take_shapes()
     for seen in observe(extractor, source, "Reading the training data"):
         seen.require_valid("training data")
-        yield Holdout(seen.features, seen.labels, hashes_of(seen), [])
+        inputs = [seen.inputs.clone()] if keep_inputs and isinstance(seen.inputs, Tensor) else []
+        yield Holdout(seen.features.with_labels(None), seen.labels, hashes_of(seen), inputs)
     if extractor is not None:
         if len(held_shapes) == len(extractor.shapes_seen) == 1 and held_shapes != extractor.shapes_seen:
             raise OodscopeError(

@@ -10,21 +10,21 @@ import torch
 
 from oodscope import storage
 from oodscope.arrays import as_array
-from oodscope.data.batches import Columns, Reading, Source
+from oodscope.data.batches import Columns, Reading
+from oodscope.data.classes import Classes
 from oodscope.data.opening import open_data
 from oodscope.detectors import Detector
 from oodscope.errors import OodscopeError
 from oodscope.features import Features
 from oodscope.guard.attachment import Attachment
 from oodscope.guard.calibration import Calibration, predictions_from
-from oodscope.guard.classes import Classes
 from oodscope.guard.confidence import Confidence
 from oodscope.guard.description import describe
 from oodscope.guard.findings import Findings
 from oodscope.guard.holdout import Holdout, UsedRows
 from oodscope.guard.scorer import Scorer
-from oodscope.models.extractor import Extractor
 from oodscope.models.observing import Observation, first_batch, observe
+from oodscope.models.view import View
 from oodscope.report.tables import Table
 
 
@@ -62,9 +62,8 @@ class Guard:
         self, inputs: Any, *, batch_size: int | None = None, labels: bool = False, what: str = "data to check"
     ) -> Iterator[tuple[Observation, Findings]]:
         """`check` one batch at a time, each with its inputs and features, and if asked its labels."""
-        extractor = self._extractor()
-        source = self._open(inputs, extractor, batch_size, labels, what)
-        return ((seen, self._judge(seen, extractor)) for seen in observe(extractor, source, f"Reading the {what}"))
+        model = self.view()
+        return ((seen, self._judge(seen, model)) for seen in self._observe(inputs, model, batch_size, labels, what))
 
     def recalibrate(
         self,
@@ -90,12 +89,12 @@ class Guard:
         if holdout is None:
             self.calibration = self.calibration.promising(promise, self.class_order)
             return self
-        extractor = self._extractor()
-        seen = observe(extractor, self._open(holdout, extractor, batch_size, True, "holdout"), "Recalibrating", True)
+        model = self.view()
+        seen = self._observe(holdout, model, batch_size, True, "holdout", raw_only=True)
         rows = Holdout.join(Holdout.batches(seen, self.scorer.reruns_model, "holdout"))
         fresh = self.used.fresh(rows, promise)
         confidence = self.calibration.confidence
-        self.calibration = Calibration.on(fresh, self.scorer, extractor, self.class_order, promise, confidence)
+        self.calibration = Calibration.on(fresh, self.scorer, model, self.class_order, promise, confidence)
         return self
 
     def describe(self) -> Table:
@@ -123,13 +122,14 @@ class Guard:
             tensors |= storage.nest(name, own_tensors)
         storage.write_tensors(path, "guard", content, tensors)
 
-    def _extractor(self) -> Extractor | None:
-        extractor = None if self.attachment is None else self.attachment.extractor()
-        if extractor is not None:
-            self.scorer.to(extractor.device)
-        return extractor
+    def view(self) -> View | None:
+        """The model with its preprocessing, for attacks; None if the guard has none, or was opened without it."""
+        return self.attachment and self.scorer.view(self.attachment.extractor(), self.attachment.probe)
 
-    def _open(self, data: Any, extractor: Extractor | None, batch_size: int | None, labels: bool, what: str) -> Source:
+    def _observe(
+        self, data: Any, model: View | None, batch_size: int | None, labels: bool, what: str, raw_only: bool = False
+    ) -> Iterator[Observation]:
+        extractor = model and model.extractor
         reading = Reading(batch_size, labels=labels, classes=self.classes, columns=self.columns)
         if self.attachment is not None and extractor is not None:
             reading = replace(reading, model_device=extractor.device.type, kind=extractor.adapter.kind)
@@ -140,15 +140,15 @@ class Guard:
                 "This guard needs its model to check raw inputs. Open it with oodscope.load(path, model), "
                 "or name the model with --model."
             )
-        return source
+        return observe(extractor, source, f"Reading the {what}", raw_only)
 
     @torch.inference_mode()
-    def _judge(self, seen: Observation, extractor: Extractor | None) -> Findings:
+    def _judge(self, seen: Observation, model: View | None) -> Findings:
         calibration, rows = self.calibration, len(seen)
         features = self.scorer.complete(seen.features)
         logits = features.logits
         prediction = predictions_from(logits, rows)
-        score = self.scorer.novelty(features, seen.inputs, extractor)
+        score = self.scorer.novelty(features, seen.inputs, model)
         shift_score = self.scorer.shift(features)
         p_value, shift_p_value, verdict = calibration.judge(score, shift_score, prediction)
         shift_score = np.full(rows, np.nan) if shift_score is None else shift_score

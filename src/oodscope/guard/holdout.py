@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import groupby
 
 import numpy as np
 import torch
@@ -29,7 +30,7 @@ class Holdout:
     labels: Array | None
     hashes: Array
     inputs: list[Tensor]
-    """In batches; kept only for a detector that runs the model again."""
+    """In batches; kept only where the model will be run again."""
 
     @staticmethod
     def batches(observations: Iterable[Observation], keep_inputs: bool, what: str) -> Iterator["Holdout"]:
@@ -59,7 +60,33 @@ class Holdout:
         starts = np.cumsum([0, *map(len, self.inputs)])
         inputs = (batch[keep[start : start + len(batch)]] for start, batch in zip(starts, self.inputs, strict=False))
         labels = None if self.labels is None else self.labels[keep]
-        return Holdout(self.features[keep], labels, self.hashes[keep], [batch for batch in inputs if len(batch)])
+        longest = max(map(len, self.inputs), default=1)
+        return Holdout(self.features[keep], labels, self.hashes[keep], _rebatched(inputs, longest))
+
+
+def _rebatched(batches: Iterable[Tensor], rows: int) -> list[Tensor]:
+    """Neighbours of one shape are joined, as thinned batches would run slowly."""
+    runs = groupby(filter(len, batches), lambda batch: batch.shape[1:])
+    return [batch for _, run in runs for batch in torch.cat(list(run)).split(rows)]
+
+
+class Sampler:
+    """Keeps the rows of a stream that have the smallest hashes: a uniform sample, whatever their order."""
+
+    def __init__(self, size: int) -> None:
+        self._size, self._limit = size, np.iinfo(np.int64).max
+        self._parts: list[Holdout] = []
+
+    def update(self, rows: Holdout) -> None:
+        if (keep := rows.hashes <= self._limit).any():
+            self._parts.append(rows.where(keep))
+        if sum(map(len, self._parts)) > 1.25 * self._size:
+            self._limit = self.finish().hashes.max()
+
+    def finish(self) -> Holdout:
+        rows = Holdout.join(self._parts)
+        self._parts = [rows.where(rows.hashes.argsort(kind="stable").argsort() < self._size)]
+        return self._parts[0]
 
 
 def joined_labels(batches: list[Array | None]) -> Array | None:

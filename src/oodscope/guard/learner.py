@@ -6,19 +6,19 @@ import numpy as np
 import torch
 
 from oodscope import detectors
-from oodscope.arrays import Array, full_precision
-from oodscope.detectors import Detector
+from oodscope.arrays import full_precision
+from oodscope.data.classes import Classes
+from oodscope.detectors import Detector, ModelDetector
 from oodscope.detectors.base import summariser_for
 from oodscope.errors import OodscopeError
 from oodscope.features import Features, Head, Needs
-from oodscope.guard.classes import Classes
 from oodscope.guard.conformal import Promise
-from oodscope.guard.holdout import Holdout, UsedRows, require_mostly_unseen, require_no_near_copies
+from oodscope.guard.holdout import Holdout, Sampler, UsedRows, require_mostly_unseen, require_no_near_copies
 from oodscope.guard.scorer import Scorer, scaled, with_head
+from oodscope.models.view import View
 from oodscope.stats.classifiers import fit_head
 from oodscope.stats.summary import MomentsOf, Request, SampleOf, Summariser, Summary
 
-TUNING_SHARE, FEWEST_TUNING_ROWS, MOST_TUNING_ROWS = 0.2, 40, 500
 HEAD_SAMPLE = SampleOf(50_000, Needs.EMBEDDING)
 
 
@@ -38,6 +38,8 @@ class Learner:
         self._also_in_training = np.zeros(len(self._held_hashes), dtype=bool)
         self._summariser: Summariser
         self._scaling: torch.Tensor | None = None
+        wanted = detector.inputs_wanted(holdout.inputs[0][0]) if isinstance(detector, ModelDetector) else 0
+        self._sampler = Sampler(wanted) if wanted else None
 
     def _start(self, first: Features, labelled: bool) -> None:
         self._fits_head = labelled and self._parts & (Needs.EMBEDDING | Needs.LOGITS) == Needs.EMBEDDING
@@ -53,8 +55,8 @@ class Learner:
                 [mean, deviation.where(deviation > 1e-12 * mean.abs(), mean.abs().clamp_min(1))]
             )
 
-    def update(self, features: Features, labels: Array | None, hashes: Array) -> None:
-        features = features.with_labels(None)
+    def update(self, rows: Holdout) -> None:
+        features, labels, hashes = rows.features, rows.labels, rows.hashes
         if features.widths != self._holdout.features.widths:
             raise OodscopeError(
                 f"The training features have the widths {features.widths}, but the holdout's have another "
@@ -66,6 +68,8 @@ class Learner:
             self.classes = self.classes.extended(labels) if self._open_classes else self.classes
             features = features.with_labels(self.classes.encode(labels, "training data"))
         self._summariser.update(scaled(features, self._scaling))
+        if self._sampler is not None:
+            self._sampler.update(rows)
         self.rows += len(features)
         self.used.add_training(hashes)
         places = np.searchsorted(self._held_hashes, hashes).clip(max=len(self._held_hashes) - 1)
@@ -92,22 +96,17 @@ class Learner:
         if Needs.EMBEDDING not in read and not self._fits_head:
             head = None
         widths = summary.example.only(read if head is None else read | Needs.EMBEDDING).widths
-        scorer = Scorer(self._detector, self._style, widths, head, self._fits_head, self._scaling)
-        return scorer, self._tune(holdout, scorer, promise)
+        return Scorer(self._detector, self._style, widths, head, self._fits_head, self._scaling), holdout
 
-    def _tune(self, holdout: Holdout, scorer: Scorer, promise: Promise) -> Holdout:
-        """Give the detector the rows that the thresholds can spare, and return the rest."""
-        spare = min(int(TUNING_SHARE * len(holdout)), MOST_TUNING_ROWS)
-        if type(self._detector).tune is Detector.tune or spare < FEWEST_TUNING_ROWS:
-            return holdout
-        # Chosen by hash: at random, whatever the order of the rows, and with duplicates together.
-        tuning = holdout.hashes < np.partition(holdout.hashes, spare)[spare]
-        rest = holdout.where(~tuning)
-        if tuning.sum() < FEWEST_TUNING_ROWS or _fewest_rows(rest, scorer, promise) < promise.rows_needed:
-            return holdout
-        self._detector.tune(scorer.complete(holdout.features[tuning]))
-        self.used.set_aside = np.union1d(self.used.set_aside, holdout.hashes[tuning])
-        return rest
+    def fit_inputs(self, model: View | None) -> None:
+        """Give the detector the sample of raw inputs that it asked for."""
+        if self._sampler is None or model is None or not isinstance(self._detector, ModelDetector):
+            return
+        sample = self._sampler.finish()
+        if len({batch.shape[1:] for batch in sample.inputs}) > 1:
+            raise OodscopeError(f"`{self._detector.name}` needs inputs of one shape. Resize, crop or pad them.")
+        labels = None if sample.labels is None else torch.from_numpy(self.classes.find(sample.labels))
+        self._detector.fit_inputs(torch.cat(sample.inputs), labels, model)
 
 
 def _with_logits(summary: Summary, head: Head) -> Summary:
@@ -116,9 +115,3 @@ def _with_logits(summary: Summary, head: Head) -> Summary:
         for request, sample in summary.samples.items()
     }
     return replace(summary, example=with_head(summary.example, head), samples=samples)
-
-
-def _fewest_rows(holdout: Holdout, scorer: Scorer, promise: Promise) -> int:
-    """How many rows the least supported threshold would have."""
-    logits = scorer.complete(holdout.features).logits if promise.per_class else None
-    return len(holdout) if logits is None else int(logits.argmax(dim=1).unique(return_counts=True)[1].min())

@@ -13,6 +13,8 @@ from oodscope.data.batches import Inputs
 from oodscope.detectors import Detector, ModelDetector
 from oodscope.features import Features, Head
 from oodscope.models.extractor import Extractor
+from oodscope.models.fingerprint import Probe
+from oodscope.models.view import View
 
 HIGHEST_SCORE = float(np.finfo(np.float32).max)
 
@@ -34,6 +36,13 @@ class Scorer:
     def reruns_model(self) -> bool:
         return isinstance(self.detector, ModelDetector)
 
+    def view(self, extractor: Extractor | None, probe: Probe | None) -> View | None:
+        """The model as the detector sees it."""
+        if extractor is None or probe is None:
+            return None
+        self.to(extractor.device)
+        return View.over(extractor, probe.low, probe.high, self.head if self.own_head else None)
+
     def complete(self, features: Features) -> Features:
         """The features as the detectors were fitted on them: scaled, and with logits."""
         if self.head is not None and (self.own_head or features.logits is None):
@@ -41,16 +50,19 @@ class Scorer:
             return with_head(scaled(features, self.scaling), self.head)
         return scaled(features.matching(self.widths, "guard"), self.scaling)
 
-    def novelty(self, features: Features, inputs: Inputs | None, extractor: Extractor | None) -> Array:
-        if isinstance(self.detector, ModelDetector) and isinstance(inputs, Tensor) and extractor is not None:
-            return _bounded(self.detector.score_inputs(inputs.to(extractor.device), extractor.logits))
+    def novelty(self, features: Features, inputs: Inputs | None, model: View | None) -> Array:
+        if isinstance(self.detector, ModelDetector) and isinstance(inputs, Tensor) and model is not None:
+            return _bounded(self.detector.score_inputs(inputs.to(model.device), features, model))
         return _bounded(self.detector.score(features))
 
-    def holdout_novelty(self, features: Features, inputs: list[Tensor], extractor: Extractor | None) -> Array:
-        if not inputs:
+    def holdout_novelty(self, features: Features, inputs: list[Tensor], model: View | None) -> Array:
+        if not self.reruns_model:
             return self.novelty(features, None, None)
-        batches = progress.track(inputs, "Calibrating", len(features))
-        return np.concatenate([self.novelty(features, batch, extractor) for batch in batches])
+        scores, start = [], 0
+        for batch in progress.track(inputs, "Calibrating", len(features)):
+            scores.append(self.novelty(features[start : start + len(batch)], batch, model))
+            start += len(batch)
+        return np.concatenate(scores)
 
     def shift(self, features: Features) -> Array | None:
         return None if self.style is None else _bounded(self.style.score(features))

@@ -19,7 +19,7 @@ def write_csv(batches: Iterable[Findings], stream: BinaryIO) -> None:
     header = [COLUMNS]
     for found in batches:
         text = io.StringIO()
-        rows = zip(*(_csv_cells(getattr(found, column)) for column in COLUMNS), strict=True)
+        rows = zip(*(csv_cells(getattr(found, column)) for column in COLUMNS), strict=True)
         csv.writer(text).writerows([*header, *rows])
         stream.write(text.getvalue().encode(errors="surrogateescape"))
         stream.flush()
@@ -55,7 +55,7 @@ def _plain(column: Array) -> list[object]:
     return [None if value != value else value for value in values] if column.dtype.kind == "f" else values
 
 
-def _csv_cells(column: Array) -> list[object]:
+def csv_cells(column: Array) -> list[object]:
     values = column.tolist()
     if column.dtype.kind == "f":
         return ["" if math.isnan(value) else f"{value:.8g}" for value in values]

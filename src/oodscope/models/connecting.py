@@ -14,14 +14,15 @@ from oodscope.data.opening import open_data
 from oodscope.errors import OodscopeError
 from oodscope.features import Features
 from oodscope.models.adapter import Adapter
-from oodscope.models.anatomy import CONVOLUTIONS
 from oodscope.models.borrowing import placement
 from oodscope.models.extractor import Extractor
 from oodscope.models.fingerprint import Probe
+from oodscope.models.layers import Layers
 from oodscope.models.normalize import Normalize
 from oodscope.models.observing import first_batch, observe
 from oodscope.models.opening import adapter_for
 from oodscope.models.pretrained.loading import DEFAULT_ENCODERS
+from oodscope.models.tracing import CONVOLUTIONS
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Options:
     classes: Sequence[object] | None = None
     needs_embedding: bool = True
     needs_gradients: bool = False
+    layers: Layers = ()
 
 
 @dataclass(frozen=True)
@@ -51,11 +53,11 @@ class Connection:
 def connect(model: Any, data: Any, options: Options, what: str) -> Connection:
     plain = options.image_size is not None or options.needs_gradients
     adapter = None if model is None else adapter_for(model, options.preprocess, options.device, plain=plain)
-    source = open_data(data, _first_reading(adapter, options))
+    source = open_data(data, first_reading(adapter, options))
     inputs = first_batch(source, what).inputs
     if adapter is None and isinstance(inputs, Items) and inputs.kind in DEFAULT_ENCODERS:
         adapter = adapter_for(DEFAULT_ENCODERS[inputs.kind], options.preprocess, options.device, plain=plain)
-    reading = _first_reading(adapter, options)
+    reading = first_reading(adapter, options)
     reading = replace(reading, columns=source.columns, classes=reading.classes or source.classes or ())
     if adapter is None:
         if (options.preprocess, options.embedding_layer, options.style_layer) != (None, None, None):
@@ -64,13 +66,13 @@ def connect(model: Any, data: Any, options: Options, what: str) -> Connection:
     if isinstance(inputs, Features):
         raise OodscopeError(f"The {what} holds stored features, not inputs. Leave the model out (pass None).")
     extractor = Extractor.examining(
-        adapter, inputs, options.embedding_layer, options.style_layer, options.needs_embedding
+        adapter, inputs, options.embedding_layer, options.style_layer, options.needs_embedding, options.layers
     )
     probe = Probe.like(inputs)
     return Connection(source, probe.reading(reading), extractor, probe)
 
 
-def _first_reading(adapter: Adapter | None, options: Options) -> Reading:
+def first_reading(adapter: Adapter | None, options: Options) -> Reading:
     size = (options.image_size,) * 2 if isinstance(options.image_size, int) else options.image_size
     if size is not None and (len(size) != 2 or min(size) < 1):
         raise OodscopeError(f"The image size must be positive, one number or (height, width), not {size}.")
@@ -81,6 +83,8 @@ def _first_reading(adapter: Adapter | None, options: Options) -> Reading:
     # Other preprocessing may change the channels, and then the first layer says nothing of the files.
     direct = adapter.kind == "tensor" and (adapter.preprocess is None or isinstance(adapter.preprocess, Normalize))
     channels = first.in_channels if direct and first is not None and first.in_channels in (1, 3) else None
+    if adapter.image_shape is not None:
+        channels, size = adapter.image_shape[0], size or (adapter.image_shape[1], adapter.image_shape[2])
     device = placement(adapter.model)[0].type
     return Reading(options.batch_size, device, adapter.kind, channels, size, classes=classes)
 
@@ -89,6 +93,7 @@ def extract(
     model: Any,
     data: Any,
     *,
+    layers: Layers = (),
     preprocess: Any = None,
     embedding_layer: str | None = None,
     style_layer: str | None = None,
@@ -98,11 +103,13 @@ def extract(
 ) -> Features:
     """The embedding, logits, head and style statistics of `data`, from one forward pass.
 
-    The arguments are those of `fit`. An invalid input keeps its row, filled with NaN. The result is on the CPU.
+    `layers` adds inner layers, averaged over positions, to `Features.layers`: "stages" (the stem and each
+    stage), "late" (the last blocks) or a list of module names. `Features.levels` gives them with the embedding,
+    which stands for the last block. The other arguments are those of `fit`. An invalid input keeps its row,
+    filled with NaN. The result is on the CPU.
     """
-    met = connect(
-        model, data, Options(preprocess, embedding_layer, style_layer, image_size, batch_size, device), "data"
-    )
+    options = Options(preprocess, embedding_layer, style_layer, image_size, batch_size, device, layers=layers)
+    met = connect(model, data, options, "data")
     batches, labels = [], []
     for seen in observe(met.extractor, met.source, "Extracting"):
         batches.append(seen.features.map(lambda values: values.to("cpu", copy=True)))

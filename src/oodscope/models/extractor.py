@@ -1,5 +1,7 @@
 """One forward pass of an unmodified model, turned into `Features`."""
 
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, Self, TypeAlias
@@ -13,13 +15,20 @@ from oodscope.data.items import Items
 from oodscope.errors import OodscopeError
 from oodscope.features import Features, Head, two_class
 from oodscope.models.adapter import Adapter, Feed
-from oodscope.models.anatomy import Anatomy, Tap, examine, head_of
+from oodscope.models.anatomy import Anatomy, examine, head_of
 from oodscope.models.borrowing import as_rows, borrowed, output_parts, placement
+from oodscope.models.layers import Layers
+from oodscope.models.tracing import Tap
 
 Shape: TypeAlias = tuple[int | None, ...]
 """The shape of one input, with None for an axis whose length may vary."""
 
 EXAMPLE_ROWS = 4
+HEAD_OUTPUT = ":logits"  # no tap has this name
+
+
+class _AllTaken(Exception):
+    """Ends a forward pass whose remaining layers are not needed."""
 
 
 @dataclass
@@ -29,10 +38,18 @@ class Extractor:
     input_shape: Shape | None = None
     """What the model may be given. While this is None, any shape passes and is noted."""
     shapes_seen: set[Shape] = field(default_factory=set)
+    keep_mode: bool = False
+    """For training: run the model in the mode that it is in, and not in evaluation mode."""
 
     @classmethod
     def examining(
-        cls, adapter: Adapter, inputs: Inputs, embedding_layer: str | None, style_layer: str | None, needed: bool
+        cls,
+        adapter: Adapter,
+        inputs: Inputs,
+        embedding_layer: str | None,
+        style_layer: str | None,
+        needed: bool,
+        layers: Layers = (),
     ) -> Self:
         """`needed` says whether to fail if no embedding is found."""
         if isinstance(inputs, Items):
@@ -40,9 +57,7 @@ class Extractor:
         else:  # at least two, so that no squeeze() hides the batch axis
             examples = inputs[torch.arange(max(2, min(EXAMPLE_ROWS, len(inputs)))) % len(inputs)].nan_to_num(0, 0, 0)
         feed = next(adapter.feeds(examples))
-        return cls(
-            adapter, examine(adapter, feed, embedding_layer=embedding_layer, style_layer=style_layer, needed=needed)
-        )
+        return cls(adapter, examine(adapter, feed, embedding_layer, style_layer, needed, layers))
 
     @property
     def model(self) -> nn.Module:
@@ -64,12 +79,17 @@ class Extractor:
         """From now on give the embedding without logits."""
         self.anatomy = replace(self.anatomy, output="embedding", head=None)
 
+    @cached_property
+    def _level_taps(self) -> dict[str, Tap | None]:
+        return {tap.name: tap for tap in self.anatomy.layers} | {"embedding": self.anatomy.embedding}
+
     @torch.no_grad()
     def __call__(self, inputs: Inputs) -> Features:
         batches, order = [], []
         for feed in self.adapter.feeds(inputs):
-            output, taken = self._run(feed, embedding=self.anatomy.embedding, style=self.anatomy.style)
-            layers = {"style": self.adapter.style(taken["style"], feed)} if "style" in taken else None
+            output, taken = self._run(feed, self._level_taps | {"style": self.anatomy.style})
+            layers = {"style": self.adapter.style(taken["style"], feed)} if "style" in taken else {}
+            layers |= {tap.name: taken[tap.name] for tap in self.anatomy.layers}
             if self.anatomy.output == "embedding":
                 batches.append(Features(taken.get("embedding", output), layers=layers))
             else:
@@ -80,31 +100,56 @@ class Extractor:
 
     def logits(self, inputs: Tensor) -> Tensor:
         """The logits alone, differentiable with respect to the raw inputs."""
-        return two_class(self._run(next(self.adapter.feeds(inputs)))[0], dim=1)
+        return two_class(self._run(next(self.adapter.feeds(inputs)), {})[0], dim=1)
 
-    def _run(self, feed: Feed, **taps: Tap | None) -> tuple[Tensor, dict[str, Tensor]]:
+    def outputs(self, feed: Feed, taps: dict[str, Tap | None]) -> dict[str, Tensor]:
+        """The logits and what passes the taps, differentiable with respect to the weights."""
+        logits, taken = self._run(feed, taps)
+        return taken | {"logits": two_class(logits, dim=1)}
+
+    def levels(self, inputs: Tensor, names: Iterable[str]) -> dict[str, Tensor]:
+        """These of `Features.levels`, differentiable likewise. The model runs no further than the last of them."""
+        taps, taken = {name: self._level_taps[name] for name in names}, dict[str, Tensor]()
+        feed = next(self.adapter.feeds(inputs))
+        if None in taps.values():  # an encoder's embedding is its output
+            output, taken = self._run(feed, taps)
+            return {name: taken.get(name, output) for name in taps}
+        with suppress(_AllTaken):
+            self._forward(feed, taps, taken, stop_early=True)
+        return {name: taken[name] for name in taps}
+
+    def _run(self, feed: Feed, taps: dict[str, Tap | None]) -> tuple[Tensor, dict[str, Tensor]]:
         if self.anatomy.output == "activated" and self.anatomy.head is not None:
-            taps["logits"] = replace(self.anatomy.head, side="output")
-        wanted = {role: tap for role, tap in taps.items() if tap is not None}
+            taps = taps | {HEAD_OUTPUT: replace(self.anatomy.head, side="output")}
         taken: dict[str, Tensor] = {}
+        output = widen(as_rows(output_parts(self._forward(feed, taps, taken))[self.anatomy.part], feed.count))
+        if self.anatomy.output == "probabilities":
+            output = output.clamp_min(torch.finfo(output.dtype).tiny).log()
+        return taken.get(HEAD_OUTPUT, output), taken
+
+    def _forward(
+        self, feed: Feed, taps: dict[str, Tap | None], taken: dict[str, Tensor], stop_early: bool = False
+    ) -> Any:
+        """Run the model, and put what passes each tap into `taken`."""
+        wanted = {role: tap for role, tap in taps.items() if tap is not None}
 
         def take(role: str, tap: Tap, call: int, given: Any, output: Any) -> None:
             if call == tap.call:  # reduced here, so that no feature map outlives its layer
                 reduce = tap.style if role == "style" else tap.vectors
-                taken[role] = reduce(given if tap.side == "input" else output, feed.filled)
+                taken[role] = reduce(given if tap.side == "input" else output_parts(output)[0], feed.filled)
+                if stop_early and len(taken) == len(wanted):
+                    raise _AllTaken
 
         self._admit(feed)
         listeners = [(self.model.get_submodule(t.module), partial(take, r, t)) for r, t in wanted.items()]
-        with borrowed(self.model, listeners):
-            output = widen(as_rows(output_parts(self.adapter.run(feed))[self.anatomy.part], feed.count))
+        with borrowed(self.model, listeners, self.keep_mode):
+            output = self.adapter.run(feed)
         if missed := [str(tap) for role, tap in wanted.items() if role not in taken]:
             raise OodscopeError(
                 f"The model did not reach {missed[0]} on these inputs. It must run the same layers for "
                 "every input, and must not be compiled in place."
             )
-        if self.anatomy.output == "probabilities":
-            output = output.clamp_min(torch.finfo(output.dtype).tiny).log()
-        return taken.get("logits", output), taken
+        return output
 
     def take_shapes(self) -> set[Shape]:
         shapes, self.shapes_seen = self.shapes_seen, set()
@@ -129,6 +174,6 @@ class Extractor:
             length not in (None, found) for length, found in zip(expected, shape, strict=True)
         ):
             raise OodscopeError(
-                f"Each input reaches the model with shape {shape}, but the guard was fitted on shape "
+                f"Each input reaches the model with shape {shape}, but fitting saw shape "
                 f"{expected}. Reshape or resize the inputs; for a single input x, pass x[None]."
             )

@@ -94,6 +94,6 @@ class Probe:
             same_shape = name in found and found[name].shape == values.shape
             if not same_shape or (found[name] - values).norm() > TOLERANCE * values.norm():
                 raise OodscopeError(
-                    "The model has the weights that this guard was fitted on, but gives other outputs: its "
-                    "code or its preprocessing is different. Pass the original ones, or fit a new guard."
+                    "The model has the weights that this file was fitted on, but gives other outputs: its "
+                    "code or its preprocessing is different. Pass the original ones, or fit again."
                 )

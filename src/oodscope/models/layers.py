@@ -1,0 +1,107 @@
+"""Choosing the inner layers of any model, from the trace of one forward pass.
+
+The model is cut into blocks: a residual or transformer block, or a plain layer with the normalisation,
+activation and pooling that follow it. The last block gives the embedding, which stands for it.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from torch import nn
+
+from oodscope.errors import OodscopeError
+from oodscope.models.tracing import WEIGHTED, Run, Tap, Trace
+
+Layers: TypeAlias = str | Sequence[str]
+"""`stages`, `late`, `none`, or module names: in a list, or joined by +."""
+
+FEWEST_STAGES, MOST_STAGES = 4, 6
+LATE_BLOCKS = 3
+
+
+@dataclass
+class _Block:
+    tap: Tap
+    width: int
+    rank: int
+
+
+def find_layers(trace: Trace, layers: Layers, embedding: Tap | None) -> tuple[Tap, ...]:
+    names = layers.split("+") if isinstance(layers, str) else layers
+    if not isinstance(names, Sequence) or not all(isinstance(name, str) for name in names):
+        raise OodscopeError(f'layers must be "stages", "late", "none" or a list of module names, not {layers!r}.')
+    if not names or layers == "none":
+        return ()
+    if layers not in ("stages", "late"):
+        chosen = {trace.chosen(name) for name in names}
+        return tuple(tap for run in trace.runs if (tap := run.tap("output")) in chosen)
+    blocks = _blocks(trace, embedding)
+    return tuple(block.tap for block in (blocks[-LATE_BLOCKS:] if layers == "late" else _stages(blocks)))
+
+
+def _stages(blocks: list[_Block]) -> list[_Block]:
+    """The stem, and the last block of each width; where the width hardly changes, evenly spaced blocks."""
+    following = [block.width for block in blocks[1:]]
+    ends = blocks[:1] + [block for block, width in zip(blocks[1:], following[1:], strict=False) if block.width != width]
+    pool, count = (ends, MOST_STAGES) if len(ends) >= FEWEST_STAGES else (blocks, FEWEST_STAGES)
+    return pool if len(pool) <= count else [pool[index * len(pool) // count] for index in range(count)]
+
+
+def _blocks(trace: Trace, embedding: Tap | None) -> list[_Block]:
+    runs = trace.runs
+    opened = _opened(trace.model, runs, embedding)
+    end = next((index for index, run in enumerate(runs) if embedding and _is_at(run, embedding)), len(runs) - 1)
+    blocks: list[_Block] = []
+    bare = False  # whether no module, though perhaps a function, has followed the last block's weights
+    for run in runs[: end + 1]:
+        if any(parent not in opened for parent in _parents(run.name)):
+            continue
+        last = blocks[-1] if blocks else None
+        if run.name not in opened and _has_weights(run.module):
+            if last is not None and bare and _continues(last, run.input_shape):
+                last.tap = Tap(run.name, run.call, "input", last.tap.channels_first)
+            blocks.append(_Block(run.tap("output"), run.width, len(run.output_shape)))
+            bare = isinstance(run.module, WEIGHTED)
+        elif last is not None and run.name and _continues(last, run.output_shape):
+            last.tap, bare = Tap(run.name, run.call, "output", last.tap.channels_first), False
+    if embedding is not None and embedding.side == "input":
+        blocks = blocks[:-1]  # the head
+        if blocks and runs[end].input_shape[1 if runs[end].channels_first else -1] != blocks[-1].width:
+            return blocks  # the head reads a whole map, of which the pooled channels are another view
+    return blocks[:-1]
+
+
+def _opened(model: nn.Module, runs: list[Run], embedding: Tap | None) -> set[str]:
+    """The modules that hold blocks, and are not blocks themselves."""
+    weighted = [run for run in runs if isinstance(run.module, WEIGHTED)]
+    inside = Counter(parent for run in weighted for parent in _parents(run.name))
+    opened = {"", *(parent for parent, count in inside.items() if count > max(1, len(weighted) / 2))}
+    opened.update(_parents(embedding.module) if embedding else ())
+    for name, module in model.named_modules():
+        if isinstance(module, nn.Sequential | nn.ModuleList):
+            opened.update([name, *(_parents(name) if _repeats_a_block(module) else ())])
+    return opened
+
+
+def _repeats_a_block(module: nn.Sequential | nn.ModuleList) -> bool:
+    blocks = [child for child in module if _has_weights(child) and not isinstance(child, (*WEIGHTED, nn.Sequential))]
+    return len(set(map(type, blocks))) < len(blocks)
+
+
+def _has_weights(module: nn.Module) -> bool:
+    return any(parameter.ndim > 1 for parameter in module.parameters())
+
+
+def _continues(block: _Block, shape: tuple[int, ...]) -> bool:
+    return len(shape) == block.rank and shape[1 if block.tap.channels_first else -1] == block.width
+
+
+def _is_at(run: Run, tap: Tap) -> bool:
+    return (run.name, run.call) == (tap.module, tap.call)
+
+
+def _parents(name: str) -> list[str]:
+    parts = name.split(".")
+    return [".".join(parts[:length]) for length in range(len(parts))] if name else []

@@ -1,0 +1,1 @@
+"""Changes to raw inputs: style shifts, synthetic outliers, distortions and attacks."""
