@@ -11,7 +11,6 @@ from sklearn.datasets import load_digits, load_sample_images
 
 import oodscope
 from oodscope.models.networks import demo_network
-from oodscope.training.loop import train_classifier
 
 settings.register_profile("quick", max_examples=60, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
@@ -37,6 +36,30 @@ def shared_data():
 
 
 @pytest.fixture(scope="session")
+def tiny_data(shared_data, tmp_path_factory):
+    """The real files, with the image sets cut short so that a whole study takes seconds."""
+    folder = tmp_path_factory.mktemp("data")
+    for path in shared_data.iterdir():
+        arrays = dict(np.load(path)) if path.suffix == ".npz" else {}
+        if "images" not in arrays:
+            (folder / path.name).symlink_to(path)
+            continue
+        rows = 1500 if path.stem == "mnist-train" else 400 if "train" in path.stem else 120
+        np.savez(
+            folder / path.name, **{name: part if name == "classes" else part[:rows] for name, part in arrays.items()}
+        )
+    return folder
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cache_apart(tmp_path_factory):
+    """Studies share one cache, which is not the user's."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OODSCOPE_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
 def browser():
     from playwright.sync_api import sync_playwright
 
@@ -58,7 +81,8 @@ def digits():
 
 @pytest.fixture(scope="session")
 def trained(digits):
-    return train_classifier(demo_network, *digits["train"], epochs=20, batch_size=32).state_dict()
+    torch.manual_seed(0)
+    return oodscope.train(demo_network(), digits["train"], epochs=20, optimiser="sgd", batch_size=32).state_dict()
 
 
 @pytest.fixture

@@ -9,7 +9,6 @@ import oodscope
 from oodscope import Features, OodscopeError
 from oodscope.guard.conformal import Promise
 from oodscope.models.networks import lenet5
-from oodscope.training.loop import train_classifier
 
 RATES = (0.01, 0.05, 0.1)
 
@@ -35,7 +34,7 @@ def test_the_rate_holds_over_repeated_splits():
 def test_the_rate_holds_on_mnist(shared_data):
     data = np.load(shared_data / "mnist-train.npz")
     images, labels = torch.tensor(data["images"][:14_000, None]) / 255, torch.tensor(data["labels"][:14_000])
-    model = train_classifier(lambda: lenet5(channels=1), images[:8000], labels[:8000], epochs=3)
+    model = oodscope.train(lenet5((1, 28, 28)), (images[:8000], labels[:8000]), epochs=3)
     features = oodscope.extract(model, (images, labels))
     novel, shifted = rates_over_splits(features[:3000], features[8000:], 2499, 40)
     print(f"MNIST, called novel: {novel}; shifted: {shifted}")

@@ -20,10 +20,17 @@ if TYPE_CHECKING:
     from oodscope.metrics.mistakes import evaluate_confidence as evaluate_confidence
     from oodscope.metrics.ranking import evaluate_scores as evaluate_scores
     from oodscope.models.connecting import extract as extract
+    from oodscope.models.networks import network as network
     from oodscope.models.normalize import Normalize as Normalize
+    from oodscope.models.saved import load_model as load_model
+    from oodscope.recipes import Recipe as Recipe
+    from oodscope.recipes import recipe as recipe
+    from oodscope.recipes.train import train as train
+    from oodscope.training.augment import Augment as Augment
 
 # Names are imported on first use, because importing torch takes seconds and `--help` should not.
 _HOMES = {
+    "Augment": "training.augment",
     "Detector": "detectors",
     "Features": "features",
     "Findings": "guard.findings",
@@ -31,6 +38,7 @@ _HOMES = {
     "Needs": "detectors",
     "Normalize": "models.normalize",
     "OodscopeError": "errors",
+    "Recipe": "recipes",
     "Table": "data.batches",
     "detector": "detectors",
     "evaluate": "evaluation.evaluate",
@@ -40,7 +48,11 @@ _HOMES = {
     "fit": "guard.fitting",
     "fit_together": "detectors",
     "load": "guard.guard",
+    "load_model": "models.saved",
+    "network": "models.networks",
+    "recipe": "recipes",
     "review": "evaluation.review",
+    "train": "recipes.train",
 }
 __all__ = list(_HOMES)
 

@@ -91,6 +91,16 @@ def reading_tensors(path: PathLike, kind: str) -> Iterator[tuple[Json, Tensors]]
         raise OodscopeError(f"{damaged} ({error}). {remedy}") from error
 
 
+def kind_of(path: PathLike) -> str | None:
+    """What `write_tensors` called the file; None for any other file."""
+    try:
+        with safe_open(os.fspath(path), framework="pt") as file:
+            stated: str = (file.metadata() or {}).get("format", "")
+    except (SafetensorError, OSError):
+        return None
+    return stated.removeprefix("oodscope-") if stated.startswith("oodscope-") else None
+
+
 def nest(prefix: str, tensors: Mapping[str, Tensor]) -> Tensors:
     return {f"{prefix}.{name}": tensor for name, tensor in tensors.items()}
 

@@ -1,12 +1,13 @@
 """The command line. Commands import the library only when they run, which keeps `--help` quick."""
 
+import importlib
+import pkgutil
 import sys
 from typing import Annotated
 
 import typer
 
 import oodscope
-from oodscope.cli import benchmark, check, demo, detectors, evaluate, fit
 from oodscope.errors import OodscopeError
 
 app = typer.Typer(
@@ -16,8 +17,9 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for command in (demo.demo, fit.fit, check.check, evaluate.evaluate, detectors.detectors, benchmark.benchmark):
-    app.command()(command)
+for _module in pkgutil.iter_modules(__path__):  # a module's command is its function of the same name
+    if _command := getattr(importlib.import_module(f"{__name__}.{_module.name}"), _module.name, None):
+        app.command()(_command)
 
 
 def _print_version(wanted: bool) -> None:

@@ -55,6 +55,8 @@ class Adapter:
     """Whether `run` gives an embedding, and no class scores."""
     classes: tuple[str, ...] | None = None
     hub_name: str | None = None
+    image_shape: tuple[int, ...] | None = None
+    """Channels, height and width, where the model says what it was trained on."""
     padding_token: int | None = 0
 
     def __init__(self, model: nn.Module, preprocess: Preprocess | None = None) -> None:

@@ -39,10 +39,12 @@ def placement(model: nn.Module) -> tuple[torch.device, torch.dtype]:
 
 
 @contextmanager
-def borrowed(model: nn.Module, listeners: Iterable[tuple[nn.Module, Listener]] = ()) -> Iterator[None]:
-    """Hold the model in evaluation mode with hooks on it; undo both on the way out."""
+def borrowed(
+    model: nn.Module, listeners: Iterable[tuple[nn.Module, Listener]] = (), keep_mode: bool = False
+) -> Iterator[None]:
+    """Hold the model in evaluation mode, or its own, with hooks on it; undo both on the way out."""
     with _locks.setdefault(model, threading.RLock()), ExitStack() as undo:
-        for module in model.modules():
+        for module in () if keep_mode else model.modules():
             if module.training:  # flag by flag: a model may be partly frozen, or override `train`
                 undo.callback(setattr, module, "training", True)
                 module.training = False

@@ -1,30 +1,132 @@
-"""The reference networks."""
+"""The reference networks. Each is built for a shape of input and a number of classes."""
 
+import math
 from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
+
+from oodscope import options
+from oodscope.errors import OodscopeError
+
+LENET_SIDE = 28
 
 
-def lenet5(channels: int = 3, classes: int = 10) -> nn.Module:
-    """LeNet-5 for 28×28 images, as the full-spectrum benchmark uses it (Yang et al., arXiv:2204.05306)."""
-    return nn.Sequential(
-        OrderedDict(
-            block1=nn.Sequential(nn.Conv2d(channels, 6, 5, padding=2), nn.ReLU(), nn.MaxPool2d(2)),
-            block2=nn.Sequential(nn.Conv2d(6, 16, 5), nn.ReLU(), nn.MaxPool2d(2)),
-            block3=nn.Sequential(nn.Conv2d(16, 120, 5), nn.ReLU(), nn.Flatten()),
-            hidden=nn.Sequential(nn.Linear(120, 84), nn.ReLU()),
-            head=nn.Linear(84, classes),
-        )
+def lenet5(shape: tuple[int, ...] = (3, LENET_SIDE, LENET_SIDE), classes: int = 10) -> nn.Module:
+    """LeNet-5, as the full-spectrum benchmark uses it (Yang et al., arXiv:2204.05306)."""
+    if shape[1:] != (LENET_SIDE, LENET_SIDE):
+        raise OodscopeError(f"`lenet5` takes C×28×28 images, not the shape {shape}. Resize them, or use `resnet18`.")
+    return _convolutional(
+        block1=nn.Sequential(nn.Conv2d(shape[0], 6, 5, padding=2), nn.ReLU(), nn.MaxPool2d(2)),
+        block2=nn.Sequential(nn.Conv2d(6, 16, 5), nn.ReLU(), nn.MaxPool2d(2)),
+        block3=nn.Sequential(nn.Conv2d(16, 120, 5), nn.ReLU(), nn.Flatten()),
+        hidden=nn.Sequential(nn.Linear(120, 84), nn.ReLU()),
+        head=nn.Linear(84, classes),
+    )
+
+
+def mlp(shape: tuple[int, ...] = (1, 28, 28), classes: int = 10, *, width: int = 256, depth: int = 3) -> nn.Module:
+    """The softmax baseline's GELU perceptron (Hendrycks & Gimpel, arXiv:1610.02136), for inputs of any shape."""
+    width, depth = options.whole_number(width, "width", 1, 2**14), options.whole_number(depth, "depth", 1, 100)
+    inputs = [math.prod(shape), *[width] * (depth - 1)]
+    hidden = {f"hidden{n}": nn.Sequential(nn.Linear(size, width), nn.GELU()) for n, size in enumerate(inputs, 1)}
+    return nn.Sequential(OrderedDict(flatten=nn.Flatten(), **hidden, head=nn.Linear(width, classes)))
+
+
+def resnet18(
+    shape: tuple[int, ...] = (3, 32, 32), classes: int = 10, *, width: int = 64, downsample: int | None = None
+) -> nn.Module:
+    """ResNet-18 (He et al., arXiv:1512.03385), with `width` channels in its first stage.
+
+    The stem shrinks the image by `downsample`: 1 is CIFAR's 3×3 stem, 2 pools after that, and 4 is ImageNet's
+    7×7 stem, the default above 64 pixels.
+    """
+    if len(shape) != 3:
+        raise OodscopeError(f"`resnet18` takes C×H×W images, not the shape {shape}. For rows of numbers, use `mlp`.")
+    width = options.whole_number(width, "width", 1, 1024)
+    downsample = (1 if max(shape[1:]) <= 64 else 4) if downsample is None else downsample
+    stems: dict[int, list[nn.Module]] = {
+        1: [nn.Conv2d(shape[0], width, 3, padding=1, bias=False)],
+        2: [nn.Conv2d(shape[0], width, 3, padding=1, bias=False), nn.MaxPool2d(2)],
+        4: [nn.Conv2d(shape[0], width, 7, 2, padding=3, bias=False), nn.MaxPool2d(3, 2, padding=1)],
+    }
+    stem = stems[options.choice(downsample, "downsample", stems)]
+    widths = [width, width, 2 * width, 4 * width, 8 * width]
+    stages = {
+        f"stage{n}": nn.Sequential(_Residual(widths[n - 1], widths[n]), _Residual(widths[n], widths[n]))
+        for n in range(1, 5)
+    }
+    return _convolutional(
+        stem=nn.Sequential(*stem, nn.BatchNorm2d(width), nn.ReLU(inplace=True)),
+        **stages,
+        pool=nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten()),
+        head=nn.Linear(8 * width, classes),
     )
 
 
 def demo_network(classes: int = 6) -> nn.Module:
     """A small network for the demo's 8×8 grey digits."""
-    return nn.Sequential(
-        OrderedDict(
-            block1=nn.Sequential(nn.Conv2d(1, 16, 3, padding=1), nn.ReLU()),
-            block2=nn.Sequential(nn.Conv2d(16, 32, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten()),
-            hidden=nn.Sequential(nn.Linear(512, 64), nn.ReLU()),
-            head=nn.Linear(64, classes),
-        )
+    return _convolutional(
+        block1=nn.Sequential(nn.Conv2d(1, 16, 3, padding=1), nn.ReLU()),
+        block2=nn.Sequential(nn.Conv2d(16, 32, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten()),
+        hidden=nn.Sequential(nn.Linear(512, 64), nn.ReLU()),
+        head=nn.Linear(64, classes),
     )
+
+
+NETWORKS: dict[str, Callable[..., nn.Module]] = {"lenet5": lenet5, "mlp": mlp, "resnet18": resnet18}
+
+
+@dataclass(frozen=True)
+class Network:
+    """A reference network that is yet to be built, since its shape depends on the data."""
+
+    name: str
+    options: dict[str, Any] = field(default_factory=dict)
+
+    def build(self, shape: tuple[int, ...], classes: int) -> nn.Module:
+        return NETWORKS[self.name](shape, classes, **self.options)
+
+    @property
+    def image_size(self) -> int | None:
+        """What image files must be resized to, if the network fixes that."""
+        return LENET_SIDE if self.name == "lenet5" else None
+
+    def __str__(self) -> str:
+        return ",".join([self.name, *(f"{option}={value}" for option, value in self.options.items())])
+
+
+def network(name: str, **settings: Any) -> Network:
+    """`lenet5`, `mlp` or `resnet18`, for `oodscope.train` to build to fit the data."""
+    build = options.named(NETWORKS, name, "network")
+    options.require_options(build, settings, f"`{build.__name__}` network")
+    return Network(build.__name__, settings)
+
+
+class _Residual(nn.Module):
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        stride, last = outputs // inputs, nn.BatchNorm2d(outputs)
+        nn.init.zeros_(last.weight)  # each block starts as the identity, which helps short schedules
+        self.branch = nn.Sequential(
+            nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False),
+            nn.BatchNorm2d(outputs),
+            nn.ReLU(inplace=True),
+            nn.Conv2d(outputs, outputs, 3, padding=1, bias=False),
+            last,
+        )
+        self.shortcut: nn.Module = nn.Identity()
+        if stride > 1:
+            self.shortcut = nn.Sequential(nn.Conv2d(inputs, outputs, 1, stride, bias=False), nn.BatchNorm2d(outputs))
+
+    def forward(self, maps: Tensor) -> Tensor:
+        return torch.relu_(self.branch(maps) + self.shortcut(maps))
+
+
+def _convolutional(**layers: nn.Module) -> nn.Module:
+    """Channels last: convolution and pooling of thin maps run much faster that way."""
+    model: nn.Module = nn.Sequential(OrderedDict(layers)).to(memory_format=torch.channels_last)
+    return model

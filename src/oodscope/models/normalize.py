@@ -26,5 +26,11 @@ class Normalize:
         shape = (-1, *[1] * (inputs.ndim - 2))
         return (inputs - inputs.new_tensor(self.mean).view(shape)) / inputs.new_tensor(self.std).view(shape)
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Normalize) and vars(self) == vars(other)
+
+    def __hash__(self) -> int:
+        return hash((*self.mean, *self.std))
+
     def __repr__(self) -> str:
         return f"Normalize(mean={self.mean}, std={self.std})"

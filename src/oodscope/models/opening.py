@@ -13,14 +13,20 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from oodscope import storage
 from oodscope.errors import OodscopeError
 from oodscope.models.adapter import Adapter
 from oodscope.models.borrowing import unwrap
 from oodscope.models.pretrained.loading import comes_from, open_pretrained, recognise
+from oodscope.models.saved import TrainedModel, load_model
 
 
 def adapter_for(model: Any, preprocess: Any, device: str | None, *, plain: bool = False) -> Adapter:
     """`plain` asks for tensors to go straight to the module, whatever library it is from."""
+    if is_model_file(model):
+        model = open_model_file(model, preprocess, device)
+    if isinstance(model, TrainedModel):
+        return model.adapter(preprocess)
     if isinstance(model, Adapter) and preprocess is None and not plain:
         return model
     processor = preprocess if comes_from(preprocess, "transformers") else None
@@ -34,6 +40,14 @@ def adapter_for(model: Any, preprocess: Any, device: str | None, *, plain: bool 
         return open_pretrained(os.fspath(model), choose_device(device))
     model = model if hasattr(model, "task") else unwrap(model)  # a transformers pipeline holds the module
     return (None if plain else recognise(model, processor)) or Adapter(unwrap(model), preprocess)
+
+
+def is_model_file(model: object) -> bool:
+    return isinstance(model, str | os.PathLike) and (Path(model).is_file() or _is_safetensors(Path(model)))
+
+
+def open_model_file(path: storage.PathLike, preprocess: Any, device: str | None) -> TrainedModel:
+    return load_model(path, preprocess=preprocess).to(choose_device(device))
 
 
 def import_name(name: str) -> Any:
@@ -53,7 +67,7 @@ def import_name(name: str) -> Any:
         ) from error
 
 
-def open_model(name: str, weights: Path | None, device: str | None) -> nn.Module:
+def open_model(name: str, weights: Path | None, preprocess: Any, device: str | None) -> nn.Module:
     """Call the named function or class with no arguments, and load `weights` into the result."""
     found = import_name(name)
     try:
@@ -62,7 +76,9 @@ def open_model(name: str, weights: Path | None, device: str | None) -> nn.Module
         raise OodscopeError(
             f"Calling `{name}` with no arguments failed: {error}. Name a function that builds the model."
         ) from error
-    if weights is not None:
+    if weights is not None and storage.kind_of(weights) == "model":
+        model = load_model(weights, model, preprocess=preprocess)
+    elif weights is not None:
         try:
             model.load_state_dict(_read_weights(weights, model))
         except RuntimeError as error:
@@ -82,12 +98,16 @@ def choose_device(name: str | None) -> str:
     return name
 
 
+def _is_safetensors(path: Path) -> bool:
+    return path.suffix.lower() == ".safetensors"
+
+
 def _read_weights(path: Path, model: nn.Module) -> dict[str, Tensor]:
     if not path.is_file():
         raise OodscopeError(f"There is no weights file at {path}. Check the path.")
     remedy = "Save the model's state_dict() with torch.save or safetensors."
     try:
-        if path.suffix.lower() == ".safetensors":
+        if _is_safetensors(path):
             state: Any = load_file(path)
         else:
             state = torch.load(path, map_location="cpu", weights_only=True)

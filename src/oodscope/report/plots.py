@@ -20,7 +20,7 @@ from oodscope.report.tables import CONTROL_CHARACTERS
 
 MOST_POINTS = 500
 THUMBNAIL_PIXELS = 128
-COLOURS = ("#1b7f5c", "#d55e00", "#0072b2", "#cc79a7", "#b08400", "#56b4e9", "#7a4fb5", "#8c564b", "#444444")
+COLOURS = ("#1b7f5c", "#d55e00", "#0072b2", "#cc79a7", "#b08400", "#56b4e9", "#7a4fb5", "#8c564b", "#444444", "#a6c42d")
 DASHES = ("-", "--", ":")
 STYLE = {
     "font.size": 10,
@@ -41,6 +41,10 @@ class Chart:
     caption: str
     url: str
 
+    @property
+    def svg(self) -> str:
+        return base64.b64decode(self.url.partition(",")[2]).decode()
+
 
 class Plotter:
     """Draws each named series in the same colour on every chart."""
@@ -59,6 +63,25 @@ class Plotter:
             if diagonal:
                 axes.plot([0, 100], [0, 100], color="#999999", linewidth=0.8, linestyle=":")
             axes.set_xlim(-2, 102)
+        return url.getvalue()
+
+    def scatter(self, series: Mapping[str, Array], x_label: str = "", y_label: str = "") -> str:
+        """N×2 points. Axes without labels get no ticks, as the coordinates of an embedding mean nothing."""
+        with self._chart(list(series), x_label, y_label) as (axes, url):
+            for name, points in series.items():
+                x, y = points.T
+                axes.scatter(x, y, s=5, linewidths=0, alpha=0.7, color=self._look(name)["color"], rasterized=True)
+            if not x_label:
+                axes.set(xticks=[], yticks=[])
+        return url.getvalue()
+
+    def lines(self, series: Mapping[str, Curve], x_label: str, y_label: str) -> str:
+        """Curves in their own units."""
+        with self._chart(list(series), x_label, y_label) as (axes, url):
+            for name, curve in series.items():
+                axes.plot(
+                    *_thinned(curve), marker="o" if len(curve[0]) <= 20 else None, markersize=4, **self._look(name)
+                )
         return url.getvalue()
 
     def histograms(self, series: Mapping[str, Array], x_label: str, threshold: float | None) -> str:
@@ -100,7 +123,7 @@ class Plotter:
             handles = [Line2D([], [], **self._look(name)) for name in names]
             labels = [CONTROL_CHARACTERS.sub(" ", name if len(name) <= 22 else f"{name[:21]}…") for name in names]
             figure.legend(handles, labels, loc="outside lower center", ncols=3, frameon=False)
-            figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
+            figure.savefig(svg, format="svg", dpi=150, metadata={"Date": None, "Creator": None})
             url.write(_data_url("image/svg+xml", svg.getvalue()))
 
 

@@ -12,6 +12,7 @@ from rich.console import Console, Group, RenderableType
 from rich.text import Text
 
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+MARKDOWN_MARKS = re.compile(r"[\\`*_\[\]<>|&~$]|^[#+-](?=[\s#])")
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,13 @@ class Table:
         note = [plain(self.note, "dim")] if self.note else []
         return Group(plain(self.title, "bold"), table, *note, "")
 
+    def markdown(self) -> str:
+        columns = self.columns or [""] * len(self.rows[0])
+        rule = ["---" if index < self.text_columns else "--:" for index in range(len(columns))]
+        lines = [map(markdown_text, columns), rule, *(map(markdown_text, row) for row in self.rows)]
+        table = "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+        return "\n\n".join(filter(None, (f"**{markdown_text(self.title)}**", table, markdown_text(self.note))))
+
     def __str__(self) -> str:
         text = io.StringIO()
         Console(file=text, width=140, color_system=None, force_jupyter=False).print(self)
@@ -44,6 +52,10 @@ class Table:
 def plain(text: str, style: str = "") -> Text:
     """Users' names stay text: no markup, and no escape sequences for the terminal."""
     return Text(CONTROL_CHARACTERS.sub("\ufffd", text), style)
+
+
+def markdown_text(text: str) -> str:
+    return MARKDOWN_MARKS.sub(r"\\\g<0>", " ".join(CONTROL_CHARACTERS.sub(" ", text).split("\n")))
 
 
 def percent(fraction: float, digits: int = 1) -> str:

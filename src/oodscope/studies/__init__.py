@@ -1,1 +1,1 @@
-"""The demo and the benchmarks."""
+"""The demo, the benchmarks and the reproductions of papers."""

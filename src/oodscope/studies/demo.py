@@ -12,7 +12,8 @@ from oodscope import storage
 from oodscope.evaluation.evaluate import Evaluation, evaluate
 from oodscope.guard.fitting import fit
 from oodscope.models.networks import demo_network
-from oodscope.training.loop import train_classifier
+from oodscope.recipes.train import train as train_model
+from oodscope.training.hardware import own_randomness
 
 KNOWN_CLASSES = 6
 MODEL = "oodscope.models.networks:demo_network"
@@ -29,7 +30,8 @@ def run_demo(folder: Path) -> Evaluation:
     restyled = _faded(test[0]), test[1]
     unseen = images[labels >= KNOWN_CLASSES], labels[labels >= KNOWN_CLASSES]
 
-    model = train_classifier(demo_network, *train, epochs=30, batch_size=32)
+    with own_randomness(0):
+        model = train_model(demo_network(), train, epochs=30, optimiser="sgd", batch_size=32)
     guard = fit(model, train, holdout)
     evaluation = evaluate(guard, test, shifted={"faded": restyled}, novel={"digits 6-9": unseen})
 

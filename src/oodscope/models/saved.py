@@ -1,0 +1,102 @@
+"""A trained model with what it takes to use it, and its file."""
+
+from dataclasses import asdict
+
+import torch
+from torch import Tensor, nn
+
+from oodscope import storage
+from oodscope.errors import OodscopeError
+from oodscope.models.adapter import Adapter, Preprocess
+from oodscope.models.borrowing import unwrap
+from oodscope.models.networks import Network, network
+from oodscope.models.normalize import Normalize
+from oodscope.models.pretrained.loading import recognise
+
+
+class TrainedModel(nn.Module):
+    """A network behind its own preprocessing, so that it takes raw inputs, with the names of its outputs."""
+
+    def __init__(
+        self,
+        network: nn.Module,
+        classes: tuple[str, ...],
+        input_shape: tuple[int, ...],
+        preprocess: Preprocess | None = None,
+        architecture: Network | None = None,
+    ) -> None:
+        """`input_shape` is after preprocessing, and empty for texts and the like. `architecture` is None for a
+        user's own network, whose code a file never holds."""
+        super().__init__()
+        self.network, self.classes, self.input_shape = network, classes, input_shape
+        self.preprocess, self.architecture = preprocess, architecture
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        logits: Tensor = self.network(inputs if self.preprocess is None else self.preprocess(inputs))
+        return logits
+
+    def adapter(self, preprocess: Preprocess | None) -> Adapter:
+        """`preprocess` may repeat the model's own, as a guard's file does."""
+        if None not in (preprocess, self.preprocess) and preprocess != self.preprocess:
+            raise OodscopeError(
+                f"The model brings the preprocessing that it was trained with, {self.preprocess}. Give no other."
+            )
+        pretrained = recognise(self.network) if not self.input_shape else None
+        adapter = pretrained or Adapter(self.network, self.preprocess or preprocess)
+        adapter.classes = self.classes
+        keeps_shape = self.preprocess is None or isinstance(self.preprocess, Normalize)
+        if keeps_shape and len(self.input_shape) == 3 and self.input_shape[0] in (1, 3):
+            adapter.image_shape = self.input_shape
+        return adapter
+
+    def save(self, path: storage.PathLike) -> None:
+        """Write one safetensors file, whose tensors are the network's `state_dict`."""
+        step = self.preprocess
+        content = {
+            "architecture": self.architecture and asdict(self.architecture),
+            "classes": self.classes,
+            "input_shape": self.input_shape,
+            "preprocess": vars(step) if isinstance(step, Normalize) else step and "custom",
+        }
+        storage.write_tensors(path, "model", content, self.network.state_dict())
+
+
+def load_model(
+    path: storage.PathLike, model: nn.Module | None = None, *, preprocess: Preprocess | None = None
+) -> TrainedModel:
+    """Open what `oodscope.train` saved, in evaluation mode. The file runs no code.
+
+    Args:
+        path: the model's file.
+        model: for weights of your own network, that network, which they are loaded into.
+        preprocess: the function that training was given. `oodscope.Normalize` is saved, and needs no repeating.
+    """
+    with storage.reading_tensors(path, "model") as (content, weights):
+        shape, classes = tuple(content["input_shape"]), tuple(content["classes"])
+        stated, step = content["architecture"], content["preprocess"]
+        architecture = stated and network(stated["name"], **stated["options"])
+        if step == "custom" and preprocess is None:
+            raise OodscopeError(
+                f"{path} was trained with a preprocessing function, and a model file holds no code. "
+                "Pass the same function again, with preprocess= or --preprocess."
+            )
+        step = preprocess if step == "custom" else step and Normalize(**step)
+        if preprocess not in (None, step):
+            raise OodscopeError(f"{path} brings the preprocessing that it was trained with ({step}). Give no other.")
+        if model is None and architecture is None:
+            raise OodscopeError(
+                f"{path} holds the weights of your own network, and a model file holds no code. Name what builds "
+                f"it: --model MODULE:CALLABLE --weights {path}, or oodscope.load_model(path, model)."
+            )
+        try:
+            if model is None:
+                with torch.device("meta"):  # so that a false size in the file allocates nothing
+                    architecture.build(shape, len(classes)).load_state_dict(weights, assign=True)
+                with torch.random.fork_rng(devices=[]):
+                    model = architecture.build(shape, len(classes))
+            unwrap(model).load_state_dict(weights)
+        except RuntimeError as error:
+            raise OodscopeError(
+                f"The weights in {path} do not fit the model. Name the one that they were saved from. {error}"
+            ) from error
+    return TrainedModel(unwrap(model), classes, shape, step, architecture).eval()
