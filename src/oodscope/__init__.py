@@ -9,10 +9,15 @@ if TYPE_CHECKING:
     from oodscope.detectors import Needs as Needs
     from oodscope.detectors import detector as detector
     from oodscope.detectors import fit_together as fit_together
+    from oodscope.detectors.sequences import score_frames as score_frames
+    from oodscope.detectors.sequences import score_tokens as score_tokens
     from oodscope.errors import OodscopeError as OodscopeError
+    from oodscope.evaluation.adversarial import evaluate_attacks as evaluate_attacks
+    from oodscope.evaluation.attacking import attack as attack
     from oodscope.evaluation.evaluate import evaluate as evaluate
     from oodscope.evaluation.review import review as review
     from oodscope.features import Features as Features
+    from oodscope.guard.cut import Cut as Cut
     from oodscope.guard.findings import Findings as Findings
     from oodscope.guard.fitting import fit as fit
     from oodscope.guard.guard import Guard as Guard
@@ -31,6 +36,7 @@ if TYPE_CHECKING:
 # Names are imported on first use, because importing torch takes seconds and `--help` should not.
 _HOMES = {
     "Augment": "training.augment",
+    "Cut": "guard.cut",
     "Detector": "detectors",
     "Features": "features",
     "Findings": "guard.findings",
@@ -40,8 +46,10 @@ _HOMES = {
     "OodscopeError": "errors",
     "Recipe": "recipes",
     "Table": "data.batches",
+    "attack": "evaluation.attacking",
     "detector": "detectors",
     "evaluate": "evaluation.evaluate",
+    "evaluate_attacks": "evaluation.adversarial",
     "evaluate_confidence": "metrics.mistakes",
     "evaluate_scores": "metrics.ranking",
     "extract": "models.connecting",
@@ -52,6 +60,8 @@ _HOMES = {
     "network": "models.networks",
     "recipe": "recipes",
     "review": "evaluation.review",
+    "score_frames": "detectors.sequences",
+    "score_tokens": "detectors.sequences",
     "train": "recipes.train",
 }
 __all__ = list(_HOMES)

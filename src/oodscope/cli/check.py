@@ -65,6 +65,8 @@ def check(
     def findings() -> "Iterator[Findings]":
         for seen, found in batches:
             counts.update(found.counts())
+            if opened.cut is not None:
+                counts["accepted"] += int(opened.cut.accepts(found).sum())
             if review is not None:
                 review.add(seen, found)
             yield found
@@ -75,7 +77,7 @@ def check(
             stream = stack.enter_context(stack.enter_context(storage.replacing(out)).open("wb"))
         elif stream.isatty():
             stack.enter_context(progress.shown(False))  # a bar would be drawn over the rows
-        WRITERS[chosen](findings(), stream)
+        WRITERS[chosen](findings(), stream, opened.cut)
     if review is not None and report is not None:
         review.write_html(report)
     shared.say(", ".join(f"{count:,} {verdict}" for verdict, count in counts.items()))

@@ -9,45 +9,55 @@ from collections.abc import Iterable
 from typing import BinaryIO
 
 from oodscope.arrays import Array
+from oodscope.guard.cut import Cut
 from oodscope.guard.findings import Findings
 
 COLUMNS = ("input", "label", "confidence", "verdict", "p_value", "shift_p_value", "score", "prediction", "reason")
 FORMULA = re.compile(r"[\t\r]|\s*(?![+-]\d+(\.\d+)?\Z)[=+\-@]")
 
 
-def write_csv(batches: Iterable[Findings], stream: BinaryIO) -> None:
-    header = [COLUMNS]
+def write_csv(batches: Iterable[Findings], stream: BinaryIO, cut: Cut | None) -> None:
+    header = [_header(cut)]
     for found in batches:
         text = io.StringIO()
-        rows = zip(*(csv_cells(getattr(found, column)) for column in COLUMNS), strict=True)
+        rows = zip(*map(csv_cells, _columns(found, cut)), strict=True)
         csv.writer(text).writerows([*header, *rows])
         stream.write(text.getvalue().encode(errors="surrogateescape"))
         stream.flush()
         header = []
 
 
-def write_json_lines(batches: Iterable[Findings], stream: BinaryIO) -> None:
+def write_json_lines(batches: Iterable[Findings], stream: BinaryIO, cut: Cut | None) -> None:
     for found in batches:
-        rows = zip(*(_plain(getattr(found, column)) for column in COLUMNS), strict=True)
-        lines = (json.dumps(dict(zip(COLUMNS, row, strict=True)), ensure_ascii=False) for row in rows)
+        rows = zip(*map(_plain, _columns(found, cut)), strict=True)
+        lines = (json.dumps(dict(zip(_header(cut), row, strict=True)), ensure_ascii=False) for row in rows)
         stream.write("".join(f"{line}\n" for line in lines).encode(errors="backslashreplace"))
         stream.flush()
 
 
-def write_parquet(batches: Iterable[Findings], stream: BinaryIO) -> None:
+def write_parquet(batches: Iterable[Findings], stream: BinaryIO, cut: Cut | None) -> None:
     import pyarrow
     from pyarrow import parquet
 
-    kinds = {"prediction": "int64"} | dict.fromkeys(("input", "label", "verdict", "reason"), "string")
-    schema = pyarrow.schema([(column, kinds.get(column, "float64")) for column in COLUMNS])
+    kinds = {"prediction": "int64", "accepted": "bool"}
+    kinds |= dict.fromkeys(("input", "label", "verdict", "reason"), "string")
+    schema = pyarrow.schema([(column, kinds.get(column, "float64")) for column in _header(cut)])
     with parquet.ParquetWriter(stream, schema) as writer:
         for found in batches:
-            columns = {column: _plain(getattr(found, column)) for column in COLUMNS}
+            columns = dict(zip(schema.names, map(_plain, _columns(found, cut)), strict=True))
             columns["input"] = [str(name).encode(errors="backslashreplace") for name in columns["input"]]
             writer.write_table(pyarrow.table(columns, schema))
 
 
 WRITERS = {"csv": write_csv, "jsonl": write_json_lines, "parquet": write_parquet}
+
+
+def _header(cut: Cut | None) -> tuple[str, ...]:
+    return COLUMNS if cut is None else (*COLUMNS, "accepted")
+
+
+def _columns(found: Findings, cut: Cut | None) -> list[Array]:
+    return [getattr(found, column) for column in COLUMNS] + ([] if cut is None else [cut.accepts(found)])
 
 
 def _plain(column: Array) -> list[object]:

@@ -8,6 +8,7 @@ import torch
 from torch import Generator, Tensor, nn
 
 from oodscope import progress
+from oodscope.arrays import full_precision
 from oodscope.training.settings import Settings
 
 
@@ -21,25 +22,27 @@ def first_weights(widths: Sequence[int], random: Generator | None = None) -> Ten
 
 def perceptron(weights: Tensor, widths: Sequence[int], rows: Tensor) -> Tensor:
     parts = weights.split([size for inputs, outputs in pairwise(widths) for size in (outputs * inputs, outputs)])
-    for index, (weight, bias) in enumerate(zip(parts[::2], parts[1::2], strict=True)):
-        rows = nn.functional.linear(nn.functional.gelu(rows) if index else rows, weight.view(len(bias), -1), bias)
+    with full_precision():
+        for index, (weight, bias) in enumerate(zip(parts[::2], parts[1::2], strict=True)):
+            rows = nn.functional.linear(nn.functional.gelu(rows) if index else rows, weight.view(len(bias), -1), bias)
     return rows
 
 
+@torch.inference_mode(False)
 def fit_perceptron(
-    widths: Sequence[int],
+    hidden: Sequence[int],
     rows: Tensor,
     targets: Tensor,
     loss: Callable[[Tensor, Tensor], Tensor],
     settings: Settings,
     title: str,
 ) -> Tensor:
-    """The trained weights. The caller may have gradients switched off, but must not be in inference mode."""
-    random = Generator().manual_seed(settings.seed)
+    """The trained weights, for layers from the rows' width through `hidden` to the targets'."""
+    random, widths = Generator().manual_seed(settings.seed), (rows.shape[1], *hidden, targets.shape[1])
     weights = nn.Parameter(first_weights(widths, random).to(rows))
     rate, batches = settings.peak_rate(pretrained=False), math.ceil(len(rows) / settings.rows_per_step(len(rows)))
     optimiser = settings.optimiser_for([weights], rate)
-    with torch.enable_grad(), progress.bar(title, settings.epochs * len(rows)) as advance:
+    with torch.enable_grad(), full_precision(), progress.bar(title, settings.epochs * len(rows)) as advance:
         for epoch in range(settings.epochs):
             order = torch.randperm(len(rows), generator=random).to(rows.device)
             for step, batch in enumerate(order.tensor_split(batches), epoch * batches):
