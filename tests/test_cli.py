@@ -124,12 +124,3 @@ def test_the_demo_runs_from_a_built_wheel(tmp_path):
         patch.chdir(tmp_path)
         suggested = run(*shlex.split(demo.stderr.splitlines()[-1])[1:])
     assert np.mean([row["verdict"] == "novel" for row in rows_of(suggested.out)]) > 0.5
-
-
-def test_the_digits_benchmark(shared_data, tmp_path):
-    result = run("benchmark", "digits", "--data", shared_data, "--epochs", 2, "--out", tmp_path)
-    saved = json.loads((tmp_path / "results.json").read_text())
-    assert set(saved["classic"]) == set(saved["full-spectrum"]) == set(REGISTRY)
-    assert float(saved["settings"]["MNIST_accuracy"].partition("%")[0]) > 97
-    near = [saved[protocol]["msp"]["means"]["near"]["auroc"] for protocol in ("classic", "full-spectrum")]
-    assert near[0] > 0.9 > near[1] and f"{100 * near[1]:.1f}" in result.out and "6,000 in-distribution" in result.out

@@ -22,6 +22,9 @@ if TYPE_CHECKING:
     from oodscope.guard.fitting import fit as fit
     from oodscope.guard.guard import Guard as Guard
     from oodscope.guard.guard import load as load
+    from oodscope.label_noise.auditing import audit as audit
+    from oodscope.label_noise.classifier import RobustClassifier as RobustClassifier
+    from oodscope.label_noise.findings import Audit as Audit
     from oodscope.metrics.mistakes import evaluate_confidence as evaluate_confidence
     from oodscope.metrics.ranking import evaluate_scores as evaluate_scores
     from oodscope.models.connecting import extract as extract
@@ -35,6 +38,7 @@ if TYPE_CHECKING:
 
 # Names are imported on first use, because importing torch takes seconds and `--help` should not.
 _HOMES = {
+    "Audit": "label_noise.findings",
     "Augment": "training.augment",
     "Cut": "guard.cut",
     "Detector": "detectors",
@@ -45,8 +49,10 @@ _HOMES = {
     "Normalize": "models.normalize",
     "OodscopeError": "errors",
     "Recipe": "recipes",
+    "RobustClassifier": "label_noise.classifier",
     "Table": "data.batches",
     "attack": "evaluation.attacking",
+    "audit": "label_noise.auditing",
     "detector": "detectors",
     "evaluate": "evaluation.evaluate",
     "evaluate_attacks": "evaluation.adversarial",

@@ -1,5 +1,3 @@
-import json
-from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -8,28 +6,29 @@ import typer
 from oodscope.cli import shared
 
 
-class Name(StrEnum):
-    DIGITS = "digits"
-
-
 def benchmark(
-    name: Annotated[Name, typer.Argument(metavar="NAME", help="The benchmark: digits.")],
-    data: Annotated[Path, typer.Option(help="The folder of its .npz files.")],
-    out: Annotated[Path | None, typer.Option(help="A folder for results.json and the default guard's report.")] = None,
-    epochs: Annotated[int, typer.Option(min=1, help="How long to train.")] = 10,
-    seed: Annotated[int, typer.Option(min=0, help="For the holdout split and the training.")] = 0,
+    name: Annotated[str, typer.Argument(metavar="NAME", help="digits, objects, covid, or your own .toml file.")],
+    data: shared.DataFolder = Path("data"),
+    download: shared.Download = False,
+    out: shared.ResultsFolder = None,
+    detector: Annotated[
+        list[str] | None, typer.Option(help="Repeatable; with options: knn,k=10. By default odin and all of one pass.")
+    ] = None,
+    recipe: Annotated[
+        list[str] | None, typer.Option(help="Repeatable, each a model of its own; a+b trains with both at once.")
+    ] = None,
+    outliers: Annotated[Path | None, typer.Option(help="For recipes and detectors that use them.")] = None,
+    preset: shared.Preset = "small",
+    seed: shared.Seeds = None,
+    epochs: shared.Epochs = None,
+    cache: shared.CacheFolder = None,
     device: shared.Device = None,
 ) -> None:
-    """Train a reference network and compare every detector on it."""
-    from oodscope import storage
-    from oodscope.models.opening import choose_device
-    from oodscope.studies.digits import run_digits
+    """Compare detectors and training recipes. An interrupted run keeps its finished parts."""
+    shared.check_folder(out)
 
-    if out is not None:
-        out.mkdir(parents=True, exist_ok=True)
-    result = run_digits(data, epochs, seed, choose_device(device))
-    shared.show(result.tables())
-    if out is not None:
-        storage.write_text(out / "results.json", json.dumps(result.to_dict(), indent=2) + "\n")
-        result.evaluation.write_html(out / "report.html")
-        shared.say(f"Saved results.json and report.html in {out}")
+    from oodscope.studies.benchmarks import running
+    from oodscope.studies.lab import open_lab
+
+    lab = open_lab(data, download, preset, seed or (), epochs, device, cache)
+    shared.publish(running.benchmark(name, lab, detector or (), recipe or (), outliers, out), out)

@@ -1,14 +1,24 @@
 """OpenOOD's image lists: text files with a relative path and a class number on each line."""
 
+from itertools import islice
 from pathlib import Path, PurePosixPath
 
 import numpy as np
 
 from oodscope.arrays import Array
+from oodscope.data.media import medium_of
 from oodscope.data.text import lines_of
 from oodscope.errors import OodscopeError
 
 ROOTS = ("images_classic", "images_largescale", "images", "covid_images")
+
+
+def is_image_list(path: Path) -> bool:
+    """As against a file of texts: one of its first lines starts with an image's name."""
+    first = (
+        islice(filter(str.strip, lines_of(path, None)), 5) if path.suffix.lower() == ".txt" and path.is_file() else ()
+    )
+    return any(medium_of(line.strip().rsplit(maxsplit=1)[0]) == "image" for line in first)
 
 
 def read_image_list(path: Path, root: Path | None = None) -> tuple[list[Path], Array]:

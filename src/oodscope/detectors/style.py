@@ -3,10 +3,10 @@ from torch import Tensor
 
 from oodscope.detectors.base import Detector, Supplied, fitted
 from oodscope.features import Needs
-from oodscope.stats.mixture import component_log_densities, fit_mixture
+from oodscope.stats.density import affordable, principal_axes
+from oodscope.stats.mixture import Mixture, fit_mixture
 from oodscope.stats.summary import Request, SampleOf, Summary
 
-ROWS_PER_COMPONENT = 50
 WIDE = 3  # times `dimensions`
 
 
@@ -37,20 +37,15 @@ class StyleDensity(Detector, name="style", needs=Needs.LAYERS):
         rows = summary.samples[SampleOf()].style.double()
         self.centre = rows.mean(dim=0)
         centred = rows - self.centre
-        self.axes, self.remainder = torch.eye(rows.shape[1]).to(rows), rows.new_zeros(0)
-        if rows.shape[1] > self.dimensions:
-            variances, axes = torch.linalg.eigh(centred.T @ centred)
-            rank = int((variances > 1e-8 * variances[-1]).sum())  # further axes would only fit rounding
-            self.axes = axes[:, -max(1, min(self.dimensions, len(rows) // 2, rank)) :]
+        self.axes, self.remainder = principal_axes(rows, self.dimensions), rows.new_zeros(0)
         mean_square = rows.square().mean(dim=0) @ self.axes.square()
         if rows.shape[1] > WIDE * self.dimensions:
             least = (rows.norm(dim=1).mean() / 1000).clamp_min(1e-12)
             lengths = (centred - centred @ self.axes @ self.axes.T).norm(dim=1).clamp_min(least)
             self.remainder = torch.stack([least, lengths.log().mean().exp()])
             mean_square = torch.cat([mean_square, rows.new_ones(1)])
-        components = max(1, min(self.components, len(rows) // ROWS_PER_COMPONENT))
-        mixture = fit_mixture(self._coordinates(rows), components, mean_square)
-        self.whitening, self.means, self.log_weights = mixture.whitening, mixture.means, mixture.log_weights
+        mixture = fit_mixture(self._coordinates(rows), affordable(self.components, len(rows)), mean_square)
+        self.whitening, self.means, self.log_weights = mixture
 
     def _coordinates(self, rows: Tensor) -> Tensor:
         centred = rows - self.centre
@@ -62,5 +57,4 @@ class StyleDensity(Detector, name="style", needs=Needs.LAYERS):
         return torch.cat([reduced, (lengths / typical).log()], dim=1)
 
     def _score(self, features: Supplied) -> Tensor:
-        whitened = self._coordinates(features.style) @ self.whitening
-        return -component_log_densities(whitened, self.means, self.log_weights).logsumexp(dim=1)
+        return -Mixture(self.whitening, self.means, self.log_weights).log_density(self._coordinates(features.style))

@@ -1,10 +1,16 @@
 """Corruptions of the kinds in CIFAR-C (Hendrycks & Dietterich, arXiv:1903.12261), though not its exact ones."""
 
+import io
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torchvision.transforms.v2 import functional
+
+from oodscope.arrays import as_array
+from oodscope.data.batches import Reading
+from oodscope.data.images import decode, from_pixels, pictures, pixels_of
 
 SEVERITIES = (0.2, 0.4, 0.6, 0.8, 1.0)
 
@@ -41,8 +47,11 @@ def _pixelate(images: Tensor, severity: float) -> Tensor:
 
 
 def _jpeg(images: Tensor, severity: float) -> Tensor:
-    compressed: Tensor = functional.jpeg((images * 255).round().byte(), round(90 - 50 * severity))
-    return compressed / 255
+    decoded = []
+    for picture in pictures(as_array(images)):
+        picture.save(file := io.BytesIO(), "jpeg", quality=round(90 - 50 * severity))
+        decoded.append(pixels_of(decode(file)))
+    return from_pixels(np.stack(decoded), Reading(channels=images.shape[1]))
 
 
 CORRUPTIONS: dict[str, Callable[[Tensor, float], Tensor]] = {

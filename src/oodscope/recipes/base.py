@@ -17,7 +17,9 @@ class Recipe(Objective):
 
     name: ClassVar[str]
     takes: ClassVar[tuple[str, ...]] = ()
-    """Which of `train`'s `outliers` and `teacher` it uses. One that no recipe takes is refused."""
+    """Which of `train`'s `outliers` and `teacher` it needs. One that no recipe takes is refused."""
+    fine_tunes: ClassVar[bool] = False
+    """Whether it is meant for a trained model. A benchmark then starts it from the plain one."""
 
     def __init_subclass__(cls, name: str | None = None) -> None:
         dataclasses.dataclass(cls, kw_only=True, eq=False)

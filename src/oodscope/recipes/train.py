@@ -30,8 +30,12 @@ from oodscope.training.hardware import own_randomness
 from oodscope.training.objective import Training
 from oodscope.training.rows import Rows, read_rows
 from oodscope.training.settings import Settings
+from oodscope.training.teacher import Teacher
 
-SCALING_VALUES = 2**23
+NEEDS = {
+    "outliers": "inputs of classes other than the model's, as outliers= or --outliers",
+    "teacher": "a model that was trained on the same classes, as teacher= or --teacher",
+}
 
 
 def train(
@@ -105,6 +109,7 @@ def train(
         extractor = Extractor.examining(adapter, data.example, embedding_layer, style_layer, embedding_read)
         order = _class_order(extractor, data, classes, source.classes)
         foreign = None if outliers is None else _outliers(outliers, data, replace(reading, columns=source.columns))
+        teacher = None if teacher is None else Teacher.of(teacher, extractor, preprocess, data, order)
     checkpoint = None if out is None else Path(f"{os.fspath(out)}.checkpoint")
     loop.run(Training(extractor, data, order, settings, augment, foreign, teacher), recipes, checkpoint)
     if isinstance(model, TrainedModel):
@@ -116,6 +121,9 @@ def train(
 
 
 def _check_arguments(recipes: list[Recipe], data: Any, batch_size: int | None, out: Any, **given: Any) -> None:
+    for each in recipes:
+        if missing := [NEEDS[name] for name in each.takes if given[name] is None]:
+            raise OodscopeError(f"The `{each.name}` recipe needs {', and '.join(missing)}.")
     for name, value in given.items():
         if value is not None and not any(name in each.takes for each in recipes):
             raise OodscopeError(f"The chosen recipe does not use the {name}. Leave that out, or choose one that does.")
@@ -155,8 +163,7 @@ def _built(architecture: Network, data: Rows, classes: tuple[str, ...], preproce
         )
     if len(classes) < 2:
         raise OodscopeError("The training data has a single class. Give at least two.")
-    sample = data.sample(min(data.count, max(2, SCALING_VALUES // data.example[0].numel())))
-    assert isinstance(sample, Tensor)
+    sample = data.scaling_sample()
     if preprocess is None:
         deviation, mean = torch.std_mean(sample.double(), dim=[0, *range(2, sample.ndim)], correction=0)
         preprocess = Normalize(mean.tolist(), deviation.where(deviation > 1e-6 * mean.abs(), 1).tolist())
@@ -177,7 +184,11 @@ def _class_order(
 def _outliers(outliers: Any, data: Rows, reading: Reading) -> Rows:
     reading = replace(Probe.like(data.example).reading(reading), labels=False)
     whole = outliers if not isinstance(outliers, DataLoader) else iter(outliers)  # to be drawn from at random
-    return read_rows(whole, open_data(whole, reading), reading, "outlier data")
+    rows = read_rows(whole, open_data(whole, reading), reading, "outlier data")
+    own, theirs = (tuple(x.shape[1:]) if isinstance(x, Tensor) else x.kind for x in (data.example, rows.example))
+    if own != theirs:
+        raise OodscopeError(f"The outliers must have the training inputs' shape or kind, {own}, not {theirs}.")
+    return rows
 
 
 def _save(

@@ -124,7 +124,7 @@ class Plotter:
             labels = [CONTROL_CHARACTERS.sub(" ", name if len(name) <= 22 else f"{name[:21]}…") for name in names]
             figure.legend(handles, labels, loc="outside lower center", ncols=3, frameon=False)
             figure.savefig(svg, format="svg", dpi=150, metadata={"Date": None, "Creator": None})
-            url.write(_data_url("image/svg+xml", svg.getvalue()))
+            url.write(data_url("image/svg+xml", svg.getvalue()))
 
 
 def thumbnail(values: Array) -> str:
@@ -143,14 +143,14 @@ def thumbnail(values: Array) -> str:
     image, png = Image.fromarray((values * 255).round().astype(np.uint8)), io.BytesIO()
     image.thumbnail((THUMBNAIL_PIXELS, THUMBNAIL_PIXELS))
     image.save(png, format="png")
-    return _data_url("image/png", png.getvalue())
+    return data_url("image/png", png.getvalue())
 
 
 def _trace(heights: Array) -> str:
     x, y = _thinned((np.linspace(0, 100, len(heights)), 95 - 90 * heights))
     points = " ".join(f"{a:.1f},{b:.1f}" for a, b in zip(x, y, strict=True))
     line = f'<polyline points="{points}" fill="none" stroke="{COLOURS[2]}"/>'
-    return _data_url(
+    return data_url(
         "image/svg+xml", f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 100 100">{line}</svg>'.encode()
     )
 
@@ -160,5 +160,5 @@ def _thinned(curve: Curve) -> Curve:
     return curve[0][kept], curve[1][kept]
 
 
-def _data_url(kind: str, content: bytes) -> str:
+def data_url(kind: str, content: bytes) -> str:
     return f"data:{kind};base64,{base64.b64encode(content).decode()}"

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -32,7 +32,12 @@ class SampleOf:
     parts: Needs = Needs.LOGITS | Needs.EMBEDDING | Needs.LAYERS
 
 
-Request = MomentsOf | SampleOf
+@dataclass(frozen=True)
+class LevelMoments:
+    """A request for the class Gaussians of each of `Features.levels`."""
+
+
+Request = MomentsOf | SampleOf | LevelMoments
 
 
 @dataclass
@@ -42,6 +47,7 @@ class Summary:
     """One row, which shows the parts, widths, type, device and head."""
     gaussians: dict[MomentsOf, Gaussians]
     samples: dict[SampleOf, Features]
+    levels: dict[str, Gaussians] = field(default_factory=dict)
 
 
 class Summariser:
@@ -49,7 +55,9 @@ class Summariser:
 
     def __init__(self, requests: Iterable[Request], seed: int = 0) -> None:
         self._requests = set(requests)
-        self._moments: dict[MomentsOf, ClassMoments] = {}
+        if LevelMoments() in self._requests:
+            self._requests.add(MomentsOf())
+        self._moments: dict[MomentsOf | str, ClassMoments] = {}  # by request, or by the name of an inner layer
         self._reservoirs = {r: Reservoir(r.size, seed) for r in self._requests if isinstance(r, SampleOf)}
         self._example: Features | None = None
         self._waiting: list[Features] = []
@@ -85,9 +93,12 @@ class Summariser:
         if self._example is None:
             raise OodscopeError("The training data is empty. Give at least one row.")
         self._flush()
-        gaussians = {request: moments.finish() for request, moments in self._moments.items()}
+        found = {key: moments.finish() for key, moments in self._moments.items()}
+        gaussians = {key: each for key, each in found.items() if isinstance(key, MomentsOf)}
+        names = self._example.levels if LevelMoments() in self._requests else {}
+        levels = {name: found[MomentsOf() if name == "embedding" else name] for name in names}
         samples = {request: reservoir.finish() for request, reservoir in self._reservoirs.items()}
-        return Summary(self._rows, self._example, gaussians, samples)
+        return Summary(self._rows, self._example, gaussians, samples, levels)
 
     def _admit(self, features: Features) -> None:
         if self._example is not None:
@@ -97,6 +108,9 @@ class Summariser:
         if (embedding := features.embedding) is not None:
             wanted = (request for request in self._requests if isinstance(request, MomentsOf))
             self._moments = {request: ClassMoments(embedding.shape[1], embedding.device) for request in wanted}
+        if LevelMoments() in self._requests:
+            inner = ((name, rows) for name, rows in features.levels.items() if name != "embedding")
+            self._moments |= {name: ClassMoments(rows.shape[1], rows.device) for name, rows in inner}
 
     def _flush(self) -> None:
         if self._waiting:
@@ -105,15 +119,14 @@ class Summariser:
 
     @full_precision()
     def _absorb(self, block: Features) -> None:
-        for request, moments in self._moments.items():
-            assert block.embedding is not None
-            rows = unit_rows(block.embedding) if request.normalised else block.embedding
-            moments.update(rows, _classes_of(block))
+        for key, moments in self._moments.items():
+            rows = block.levels[key if isinstance(key, str) else "embedding"]
+            moments.update(unit_rows(rows) if key == MomentsOf(normalised=True) else rows, classes_of(block))
         for sample, reservoir in self._reservoirs.items():
             reservoir.update(block.only(sample.parts))
 
 
-def _classes_of(block: Features) -> Tensor:
+def classes_of(block: Features) -> Tensor:
     """The labels; failing those the predictions; failing those, one class for all."""
     if block.labels is not None:
         return block.labels

@@ -16,7 +16,6 @@ from oodscope.errors import OodscopeError
 from oodscope.features import Features
 from oodscope.models.connecting import Options, connect
 from oodscope.models.networks import Network
-from oodscope.models.observing import observe
 from oodscope.models.opening import choose_device
 from oodscope.models.saved import TrainedModel, load_model
 from oodscope.recipes.base import recipes_from
@@ -24,6 +23,7 @@ from oodscope.recipes.train import train
 from oodscope.storage import Json
 from oodscope.studies.cache import Cache
 from oodscope.studies.presets import PRESETS, Task
+from oodscope.studies.reader import Reader
 from oodscope.studies.shelf import Labelled, Shelf
 
 
@@ -49,6 +49,7 @@ class Lab:
         self.device = choose_device(self.device)
         self._splits: dict[object, Split] = {}
         self._trainings: dict[str, None] = {}
+        self._preprocessing: dict[str, None] = {}
 
     def seeds(self, usual: int = 1) -> list[int]:
         """Those that the user chose, or else the `usual` number of them."""
@@ -89,21 +90,15 @@ class Lab:
                 train(model if own is None else own, data, recipes, out=path, device=self.device, **settings)
             return load_model(path, bare, preprocess=settings.get("preprocess")).to(self.device)
 
+    def reader(self, model: Any, like: Any, **extraction: Any) -> Reader:
+        """For data of the same kind as `like`. The options are those of `oodscope.extract`."""
+        reader = Reader(connect(model, like, Options(device=self.device, **extraction), "data"), self.cache)
+        self._preprocessing[reader.preprocessing] = None
+        return reader
+
     def features(self, model: Any, data: Any, what: str = "data", **extraction: Any) -> Features:
         """`oodscope.extract`, once, and refusing invalid inputs."""
-        met = connect(model, data, Options(device=self.device, **extraction), what)
-        extractor, identity = met.extractor, None
-        if extractor is not None and met.probe is not None:
-            # The response to a synthetic input stands for the model's code and preprocessing.
-            identity = [extractor.model, extractor.anatomy, extractor.adapter.preprocess, met.probe.response(extractor)]
-        with self.cache.slot("features", identity, data, met.reading.size, met.reading.channels) as path:
-            if not path.exists():
-                parts = []
-                for seen in observe(extractor, met.source, f"Reading the {what}"):
-                    seen.require_valid(what)
-                    parts.append(seen.features.map(lambda values: values.to("cpu", copy=True)).with_labels(seen.labels))
-                Features.concatenate(parts).save(path)
-            return Features.load(path)
+        return self.reader(model, data, **extraction)(data, what)
 
     def record(self) -> Json:
         """What a report must state for its figures to be repeated."""
@@ -115,6 +110,7 @@ class Lab:
             "preset": self.preset + (f", cut to {self.epochs} epochs" if self.epochs else ""),
             "software": f"oodscope {oodscope.__version__}, torch {torch.__version__}, on {self.device}",
             "trainings": list(self._trainings),
+            "preprocessing": list(self._preprocessing),
             "sets": sets,
         }
 

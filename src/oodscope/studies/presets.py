@@ -1,5 +1,6 @@
 """The classification tasks that the studies share, at two sizes: `paper`, for a GPU, and `small`, for two cores."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,6 +9,8 @@ from oodscope.models.networks import Network, network
 from oodscope.models.normalize import Normalize
 from oodscope.studies.shelf import Form
 from oodscope.training.augment import Augment
+
+FINE_TUNING: dict[str, Any] = {"epochs": 10, "optimiser": "sgd", "rate": 0.005, "warm_up": 0.0}
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,11 @@ class Task:
     """The most rows that a benchmark takes of each test set."""
     top_layer: str | None = None
     """What `sem` takes as its top features, if not the embedding."""
+
+    @property
+    def fine_tuning(self) -> dict[str, Any]:
+        """What changes in `training` for a recipe that starts from the trained network."""
+        return FINE_TUNING | {"epochs": min(FINE_TUNING["epochs"], math.ceil(self.training["epochs"] / 5))}
 
     def but(self, network: Network | None = None, test_rows: int | None = None, **training: Any) -> "Task":
         return replace(
@@ -74,7 +82,7 @@ COVID = Task(
 
 NARROW = network("resnet18", width=16, downsample=2)
 SHORT: dict[str, Any] = {"warm_up": 0.15, "test_rows": 2000}
-SMALL_CIFAR = SHORT | {"epochs": 20, "batch_size": 64, "weight_decay": 1e-3, "augment": Augment(2, True)}
+SMALL_CIFAR = SHORT | {"epochs": 28, "batch_size": 64, "weight_decay": 1e-3, "augment": Augment(2, True)}
 
 PRESETS = {
     "paper": {"digits": DIGITS, "mnist": MNIST, "cifar10": CIFAR10, "cifar100": CIFAR100, "covid": COVID},

@@ -65,7 +65,7 @@ class Report:
             (name.replace("_", " "), line)
             for name, value in self.settings.items()
             if name != "sets"
-            for line in (value if name == "trainings" else [str(value)])
+            for line in _lines(value)
         ]
         tables = [Table("Settings", (), rows, self.summary, text_columns=2)] if rows else []
         sets = [
@@ -92,6 +92,14 @@ class Report:
                 storage.write_text(folder / f"chart-{charts}.svg", chart.svg)
                 parts += [f"![{markdown_text(chart.title)}](chart-{charts}.svg)", markdown_text(chart.caption)]
         storage.write_text(folder / "results.md", "\n\n".join(filter(None, parts)) + "\n")
+
+
+def _lines(value: object) -> list[str]:
+    if isinstance(value, dict):
+        return [", ".join(f"{name} {each}" for name, each in value.items())]
+    if not isinstance(value, list):
+        return [str(value)]
+    return value if all(isinstance(each, str) for each in value) else [", ".join(map(str, value))]
 
 
 def _plain(value: Any) -> Any:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from oodscope import progress
 from oodscope.errors import OodscopeError
+from oodscope.models.fingerprint import weights_hash
 from oodscope.models.pretrained.base import Pretrained
 from oodscope.training.checkpoint import Checkpoint
 from oodscope.training.hardware import accelerated, own_randomness, reseed
@@ -41,6 +42,8 @@ def run(training: Training, objectives: Sequence[Objective], checkpoint: Path | 
             for objective in objectives:
                 objective.begin(training)
             _Loop(training, objectives, accelerator).run(saved)
+        for objective in objectives if accelerator.is_main_process else ():
+            objective.end(training)
 
 
 class _Loop:
@@ -154,6 +157,7 @@ def _identity(training: Training, objectives: Sequence[Objective], processes: in
         "layers": [[name, *values.shape] for name, values in training.extractor.model.state_dict().items()],
         "data": training.data.fingerprint(),
         "outliers": training.outliers and training.outliers.fingerprint(),
+        "teacher": training.teacher and weights_hash(training.teacher.extractor.model),
         "classes": training.classes.names,
         # The usual text of a function or object holds its address, which differs between runs.
         "augmentation or preprocessing": [repr(step).partition(" at 0x")[0] for step in steps],

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,7 @@ from oodscope.models.borrowing import call
 from oodscope.models.extractor import Extractor
 from oodscope.training.rows import Rows
 from oodscope.training.settings import Settings
+from oodscope.training.teacher import Teacher
 
 
 class Step(NamedTuple):
@@ -56,8 +57,7 @@ class Training:
     settings: Settings
     augment: Callable[[Tensor], Tensor] | None = None
     outliers: Rows | None = None
-    teacher: Any = None
-    """As the user gave it."""
+    teacher: Teacher | None = None
     modules: nn.ModuleList = field(default_factory=nn.ModuleList)
     """An objective appends its own layers and buffers, to be trained and checkpointed with the model."""
     side_learners: list[tuple[nn.Module, torch.optim.Optimizer]] = field(default_factory=list)
@@ -96,3 +96,6 @@ class Objective:
     def loss(self, step: Step, outputs: Outputs, extra: Outputs) -> Tensor | float:
         """From the outputs for the step's inputs, and for this objective's extra ones."""
         return 0.0
+
+    def end(self, training: Training) -> None:
+        """After the last step, in the first process alone."""

@@ -23,6 +23,7 @@ from oodscope.features import Features
 from oodscope.models.observing import Observation, first_batch
 
 MOST_BYTES = 16 * 2**30
+SCALING_VALUES = 2**23
 WHOLE = 2**31  # as a batch size: all rows at once
 
 
@@ -54,6 +55,13 @@ class Rows:
         few = count > self.count / 100  # from many rows a repeat is rare, and shuffling them all is slow
         shuffled = torch.randperm(self.count) if few else torch.randint(self.count, (count,))
         return self.take(shuffled[torch.arange(count) % len(shuffled)])
+
+    def scaling_sample(self) -> Tensor:
+        """Enough of these tensors to measure the range or spread of their values."""
+        assert isinstance(self.example, Tensor)
+        sample = self.sample(min(self.count, max(2, SCALING_VALUES // self.example[0].numel())))
+        assert isinstance(sample, Tensor)
+        return sample
 
     def steps(self, batch_size: int) -> int:
         return max(1, min(math.ceil(self.count / batch_size), self.count // min(2, batch_size)))

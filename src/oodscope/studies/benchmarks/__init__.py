@@ -1,0 +1,1 @@
+"""Comparing detectors and recipes on a benchmark: a built-in one, or one from a file."""
