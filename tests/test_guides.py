@@ -50,7 +50,7 @@ def workspace(tmp_path, monkeypatch, photos, digits, trained):
     wine[:9].drop(columns="target").to_excel("new-measurements.xlsx")
 
 
-@pytest.mark.parametrize("guide", ["text", "images", "audio", "embeddings"])
+@pytest.mark.parametrize("guide", ["text", "images", "audio", "embeddings", "training"])
 def test_guide(guide, workspace):
     blocks = re.findall(r"```(sh|python)\n(.*?)```", (DOCS / f"{guide}.md").read_text(encoding="utf-8"), re.DOTALL)
     assert len(blocks) > 1

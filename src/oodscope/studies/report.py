@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from oodscope import storage
+from oodscope.arrays import Array
 from oodscope.report.page import Section, write_page
 from oodscope.report.tables import Table, markdown_text, percent
 
@@ -25,7 +26,7 @@ class Claim:
     """Only a figure that was read in the paper or in its authors' logs."""
 
 
-def judge(gains: Sequence[float], margin: float = 0.0) -> str:
+def judge(gains: Sequence[float] | Array, margin: float = 0.0) -> str:
     """Of a claim that a gain is positive, given the gain in each run. It counts only if every run agrees, and its
     mean is beyond both twice its standard error and the `margin`, which is the test sets' own uncertainty."""
     values = np.asarray(gains, dtype=float)
@@ -35,7 +36,7 @@ def judge(gains: Sequence[float], margin: float = 0.0) -> str:
     return FAILS if values.mean() < -noise and values.max() < 0 else INCONCLUSIVE
 
 
-def spread(fractions: Sequence[float], digits: int = 1) -> str:
+def spread(fractions: Sequence[float] | Array, digits: int = 1) -> str:
     """In percent: the mean over runs, and with several their standard deviation."""
     deviation = f"\xa0±\xa0{percent(float(np.std(fractions, ddof=1)), digits)}" if len(fractions) > 1 else ""
     return percent(float(np.mean(fractions)), digits) + deviation

@@ -57,8 +57,8 @@ def _leads(
 ) -> Claim:
     rival = _best(runs, rivals, figure)
     ours, theirs = (np.array([figure(each, name) for each in runs]) for name in (row, rival))
-    shown = f"{spread(abs(ours).tolist())}, against {spread(abs(theirs).tolist())} for {rival}"
-    return Claim(text, shown, judge((ours - theirs).tolist(), MARGIN), published)
+    shown = f"{spread(abs(ours))}, against {spread(abs(theirs))} for {rival}"
+    return Claim(text, shown, judge((ours - theirs), MARGIN), published)
 
 
 def _benchmark_claims(runs: Mapping[str, Sequence[Run]]) -> Iterator[Claim]:
@@ -67,7 +67,7 @@ def _benchmark_claims(runs: Mapping[str, Sequence[Run]]) -> Iterator[Claim]:
     yield Claim(
         "Logit scores fail once shifted inputs count as known (energy, DIGITS near)",
         f"{spread(before)} classic, {spread(after)} full-spectrum",
-        judge(np.subtract(before, after).tolist(), 0.1),
+        judge(np.subtract(before, after), 0.1),
         "92.7 classic (authors' log)",
     )
     logged = "87.3 to 89.2 (authors' logs); Mahalanobis 69.8"
