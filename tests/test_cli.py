@@ -80,7 +80,7 @@ def test_evaluate(files):
         (FIT, "out of order"),
         (FIT[:6] + FIT[8:], "--holdout"),
         ((*FIT[:7], "train", *FIT[8:], "--classes", ",".join(NAMES[:6])), "holdout is the training data"),
-        ((*FIT, "--detector", "knn,k=many"), "numbers"),
+        ((*FIT, "--detector", "knn,k=many"), "whole number"),
         ((*FIT, "--out", "weights.pt"), "would replace"),
         ((*FIT, "--out", "nowhere/g"), "folder that exists"),
         ((*FIT, "--model", "absent:build"), "Cannot import"),

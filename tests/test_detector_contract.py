@@ -119,9 +119,10 @@ def test_a_detector_that_runs_the_model_refuses_features(name):
 
 @pytest.mark.parametrize("name", EVERY)
 def test_in_a_guard(name, model, digits, tmp_path):
-    guard, inputs = oodscope.fit(model, digits["train"], digits["holdout"], name), digits["test"][0]
+    outliers = digits["novel"][0][:100] if REGISTRY[name].negatives == "required" else None
+    guard, inputs = oodscope.fit(model, digits["train"], digits["holdout"], name, outliers=outliers), digits["test"][0]
     found = guard.check(inputs)
-    unlike = 1 - inputs if name == "style" else digits["novel"][0]
+    unlike = 1 - inputs if name == "style" else digits["novel"][0][100:]
     assert oodscope.evaluate_scores(found.score, guard.check(unlike).score).auroc > 0.8
     assert_same_findings(guard.check(inputs[:20], batch_size=1), found[:20])
     guard.save(tmp_path / "guard.safetensors")

@@ -1,8 +1,9 @@
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
+from oodscope import options
 from oodscope.cli import shared
 from oodscope.errors import OodscopeError
 
@@ -17,18 +18,19 @@ def fit(
         bool, typer.Option("--unseen", help="The model never saw DATA: split the holdout off it.")
     ] = False,
     detector: Annotated[str, typer.Option(help="See `oodscope detectors`. With options: knn,k=10.")] = "auto",
+    outliers: Annotated[
+        str | None, typer.Option(metavar="DATA", help="Inputs to reject, or an attack such as fgsm, to tune it on.")
+    ] = None,
     false_alarm: Annotated[float, typer.Option(help="The share of ordinary inputs that may be called novel.")] = 0.05,
     assurance: Annotated[float | None, typer.Option(help="0.95 makes the rate hold with 95% confidence.")] = None,
     per_class: Annotated[bool, typer.Option("--per-class", help="Keep the rate within each predicted class.")] = False,
-    classes: Annotated[str | None, typer.Option(help="Class names in the model's order, with commas between.")] = None,
-    image_size: Annotated[
-        str | None, typer.Option(help="Resize and crop images to this: 224, or 240x320 (HxW).")
-    ] = None,
-    mean: Annotated[str | None, typer.Option(help="Subtracted from inputs: one number, or one a channel.")] = None,
-    std: Annotated[str | None, typer.Option(help="Then divides them. Both are saved in the guard.")] = None,
+    classes: shared.ClassNames = None,
+    image_size: shared.ImageSize = None,
+    mean: shared.Mean = None,
+    std: shared.Std = None,
     preprocess: shared.Function = None,
-    embedding_layer: Annotated[str | None, typer.Option(help="The layer that gives the embedding.")] = None,
-    style_layer: Annotated[str | None, typer.Option(help="The layer that gives the style statistics.")] = None,
+    embedding_layer: shared.EmbeddingLayer = None,
+    style_layer: shared.StyleLayer = None,
     new_head: Annotated[
         bool, typer.Option("--new-head", help="Use the model as an encoder for DATA's classes.")
     ] = False,
@@ -45,37 +47,33 @@ def fit(
     """Fit a guard. With no model, a pretrained encoder and a classifier are supplied."""
     if unseen and holdout is not None:
         raise OodscopeError("Give either --holdout or --unseen, not both.")
-    if preprocess and (mean or std):
-        raise OodscopeError("Give either --preprocess or --mean and --std; the function can normalise too.")
-    shared.check_outputs([out], [data, holdout, weights])
-    size = (
-        None if image_size is None else [int(n) for n in _numbers(image_size.lower().replace("x", ","), "--image-size")]
-    )
-    name, *settings = (part.strip() for part in detector.split(","))
-    options = {key: _numbers(value, f"--detector's {key}")[0] for key, _, value in (s.partition("=") for s in settings)}
+    shared.check_outputs([out], [data, holdout, weights, *(Path(each) for each in (model, outliers) if each)])
+    size, (name, settings) = shared.image_size(image_size), options.parse(detector)
 
     import oodscope
+    from oodscope.guard.splitting import never_trained_on
+    from oodscope.perturb.attacks import ATTACKS
 
     network, function = shared.model_and_preprocess(model, weights, preprocess, device)
+    function = shared.normalised(function, mean, std)
     if not unseen and holdout is None:
-        network = _untrained_on(data, network, new_head, device)
+        network = never_trained_on(data, network, new_head, device)
     read = shared.data_reader(input_column, label_column, no_labels, encoding, decimal, sheet)
-    if mean or std:
-        function = oodscope.Normalize(_numbers(mean or "0", "--mean"), _numbers(std or "1", "--std"))
     guard = oodscope.fit(
         network,
         None if holdout is None else read(data),
         read(holdout),
-        oodscope.detector(name, **options),
+        oodscope.detector(name, **settings),
         false_alarm,
         unseen=read(data) if holdout is None else None,
-        classes=None if classes is None else [each.strip() for each in classes.split(",")],
+        outliers=outliers if outliers is None or outliers in ATTACKS else read(Path(outliers)),
+        classes=shared.names(classes),
         preprocess=function,
         assurance=assurance,
         per_class=per_class,
         embedding_layer=embedding_layer,
         style_layer=style_layer,
-        image_size=None if size is None else (size[0], size[-1]),
+        image_size=size,
         batch_size=batch_size,
         new_head=new_head,
         device=device,
@@ -84,32 +82,3 @@ def fit(
     guard.save(out)
     shared.show([guard.describe()])
     shared.say(f"Saved {out}")
-
-
-def _untrained_on(data: Path, model: Any, new_head: bool, device: str | None) -> Any:
-    """DATA is split without being asked only where no classifier can have been trained on it."""
-    from oodscope.data.batches import Reading
-    from oodscope.data.opening import open_data
-    from oodscope.models.opening import adapter_for
-
-    if isinstance(model, str):
-        model = adapter_for(model, None, device)
-        safe = new_head or model.is_encoder
-    elif model is None and data.suffix.lower() in (".npz", ".safetensors"):
-        first = open_data(data, Reading()).peek()
-        safe = first is None or getattr(first.inputs, "logits", None) is None
-    else:
-        safe = model is None
-    if not safe:
-        raise OodscopeError(
-            "Give either --holdout, with data that the model was not trained on, or --unseen if it saw none of "
-            "DATA. Thresholds set on training data break the false-alarm rate."
-        )
-    return model
-
-
-def _numbers(text: str, option: str) -> list[float]:
-    try:
-        return [int(part) if part.strip().isdigit() else float(part) for part in text.split(",")]
-    except ValueError:
-        raise OodscopeError(f"{option} must be given in numbers, not `{text}`. See `oodscope fit --help`.") from None

@@ -2,8 +2,8 @@
 
 import math
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -69,7 +69,10 @@ class Classes:
         new = np.unique(labels[self.find(labels) < 0])
         if not len(new) or (new.dtype.kind == "i" and not self.numbers_are_names):
             return self
-        return Classes((*self.names, *filter(None, _texts(new))), self.numbers_are_names)
+        return self.followed_by(filter(None, _texts(new)))
+
+    def followed_by(self, names: Iterable[str]) -> "Classes":
+        return replace(self, names=(*self.names, *names))
 
 
 def choose_classes(

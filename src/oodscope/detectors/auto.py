@@ -4,6 +4,7 @@ from torch import Tensor
 from oodscope.detectors.base import Detector, Supplied, detector, fitted
 from oodscope.features import Features, Needs
 from oodscope.stats.summary import MomentsOf, Request, SampleOf, Summary
+from oodscope.stats.weighing import centres_and_spreads
 
 BANK_ROWS = 2048  # small enough to search in a fraction of one forward pass
 NEIGHBOUR = 3
@@ -31,13 +32,9 @@ class Auto(Detector, name="auto", needs=Needs.LOGITS | Needs.EMBEDDING):
         self.tune(sample[:: max(1, len(sample) // SCALING_ROWS)])
 
     def tune(self, ordinary: Features, negatives: Features | None = None) -> None:
-        """Standardise each member by its median and its central 68%, which stray rows cannot move."""
-        scores = torch.stack([member.score(ordinary).double() for member in self.members], dim=1)
-        low, median, high = scores.quantile(scores.new_tensor([0.16, 0.5, 0.84]), dim=0)
-        # Where most scores are equal the central range is rounding noise, which must not be magnified.
-        least = torch.maximum((scores - median).abs().mean(dim=0) / 10, 1e-4 * median.abs().clamp_min(1))
+        scores = torch.stack([member.score(ordinary) for member in self.members], dim=1)
         like = ordinary.main if self.centres is None else self.centres
-        self.centres, self.spreads = median.to(like), torch.maximum((high - low) / 2, least).to(like)
+        self.centres, self.spreads = (part.to(like) for part in centres_and_spreads(scores))
 
     def _score(self, features: Supplied) -> Tensor:
         scores = torch.stack([member._score(features) for member in self.members], dim=1)

@@ -4,6 +4,7 @@ from typing import ClassVar
 
 from torch import Tensor
 
+from oodscope.arrays import full_precision, unit_rows
 from oodscope.detectors.base import Detector, Supplied, fitted
 from oodscope.features import Needs
 from oodscope.stats.moments import Gaussians
@@ -47,10 +48,23 @@ class Mahalanobis(Detector, name="mahalanobis", needs=Needs.EMBEDDING):
         rows = features.unit_embedding if self.normalised else features.embedding
         return product(rows - self.centre, self.whitening)
 
-    def _nearest(self, points: Tensor) -> Tensor:
-        """A product finds the nearest mean; a difference then gives the squared distance, free of cancellation."""
+    def _to_nearest(self, points: Tensor) -> Tensor:
+        """A product finds the nearest mean; a difference then gives the way there, free of cancellation."""
         nearest = product(points, self.means.T).sub_(self.half_lengths).argmax(dim=1)
-        return self.means.index_select(0, nearest).sub_(points).square_().sum(dim=1)
+        return self.means.index_select(0, nearest).sub_(points)
+
+    def _nearest(self, points: Tensor) -> Tensor:
+        return self._to_nearest(points).square_().sum(dim=1)
+
+    @full_precision()
+    def distances(self, rows: Tensor) -> Tensor:
+        """The score of bare rows."""
+        return self._nearest(product(rows - self.centre, self.whitening))
+
+    @full_precision()
+    def away(self, rows: Tensor) -> Tensor:
+        """The direction in which that grows fastest, at unit length so that half precision can carry it."""
+        return -unit_rows(self._to_nearest(product(rows - self.centre, self.whitening)) @ self.whitening.T)
 
     def _score(self, features: Supplied) -> Tensor:
         return self._nearest(self._whitened(features))

@@ -61,10 +61,10 @@ class CheckedSet:
         if len(labelled) < len(batches):
             return cls(name, role, found, None, None, examples)
         labels = np.concatenate(labelled)
-        if role == "novel" or not guard.classes:
+        if role == "novel" or not guard.class_order.names:
             return cls(name, role, found, labels.astype(str), None, examples)
-        truth = guard.class_order.encode(labels, what)
-        return cls(name, role, found, guard.class_order.labels_of(truth), truth == found.prediction, examples)
+        truth = guard.all_classes.labels_of(guard.all_classes.encode(labels, what))
+        return cls(name, role, found, truth, truth == found.label, examples)
 
     @property
     def valid(self) -> Array:

@@ -83,9 +83,7 @@ class Calibration:
         shift_p_values = np.full(len(scores), np.nan)
         if self._shift is not None and shift_scores is not None:
             shift_p_values = self._shift.p_values(shift_scores, predictions)
-        rate = self.promise.false_alarm
-        verdicts = np.where(p_values <= rate, "novel", np.where(shift_p_values <= rate, "shifted", "known"))
-        return p_values, shift_p_values, verdicts
+        return p_values, shift_p_values, self.promise.verdicts(p_values, shift_p_values)
 
     def export(self) -> tuple[Json, Tensors]:
         arrays = {name: getattr(self, name) for name in ROW_ARRAYS}

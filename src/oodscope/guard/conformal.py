@@ -11,6 +11,7 @@ from oodscope.arrays import Array
 from oodscope.errors import OodscopeError, listing
 
 TIE_MARGIN = 1e-4
+PRIOR_ROWS = 3  # how many rows a usual spread counts for
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,10 @@ class Promise:
 
         # Flagging up to rank j has a false-alarm rate of law Beta(j, n + 1 − j); report its upper quantile.
         return np.append(betaincinv(ranks[:-1], rows + 1 - ranks[:-1], self.assurance), 1.0)
+
+    def verdicts(self, p_values: Array, shift_p_values: Array) -> Array:
+        shifted = np.where(shift_p_values <= self.false_alarm, "shifted", "known")
+        return np.where(p_values <= self.false_alarm, "novel", shifted)
 
     def ranks_flagged(self, rows: int) -> int:
         return int((self.p_values(rows) <= self.false_alarm).sum())
@@ -104,6 +109,27 @@ class Conformal:
         classes, counts = np.unique(self.predictions, return_counts=True)
         enough = classes[counts >= self.promise.rows_needed].tolist()
         return {each: _Ranking(self.scores[self.predictions == each], self.promise) for each in enough}
+
+
+@dataclass(frozen=True, eq=False)
+class Reference:
+    """The scores of one class's rows, which may be too few for the promise."""
+
+    held_out: Array
+    others: Array
+    usual_spread: float
+
+    def p_values(self, scores: Array, promise: Promise) -> Array:
+        """Conformal with enough held-out rows; until then Student's prediction, which promises nothing."""
+        if len(self.held_out) >= promise.rows_needed:
+            return _Ranking(self.held_out, promise)(scores)
+        from scipy.special import stdtr  # slow to import, and rarely needed
+
+        known = np.concatenate([self.held_out, self.others])
+        freedom = len(known) - 1 + PRIOR_ROWS
+        variance = (len(known) * known.var() + PRIOR_ROWS * self.usual_spread**2) / freedom * (1 + 1 / len(known))
+        p_values: Array = stdtr(freedom, (known.mean() - scores) / max(math.sqrt(variance), 1e-12))
+        return p_values
 
 
 class _Ranking:

@@ -1,40 +1,46 @@
 """The table that says what a fitted guard uses and what it promises."""
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 
 from oodscope.data.batches import Columns
 from oodscope.data.classes import Classes
 from oodscope.detectors import Detector
 from oodscope.errors import listing
+from oodscope.guard.additions import Additions
 from oodscope.guard.attachment import Attachment
 from oodscope.guard.calibration import Calibration
+from oodscope.guard.conformal import Promise
 from oodscope.guard.scorer import Scorer
 from oodscope.report.tables import Table
 
+if TYPE_CHECKING:
+    from oodscope.guard.guard import Guard
 
-def describe(
-    scorer: Scorer,
-    calibration: Calibration,
-    classes: Classes,
-    attachment: Attachment | None,
-    columns: Columns | None,
-    training_rows: int,
-) -> Table:
+
+def describe(guard: "Guard") -> Table:
+    scorer, calibration, classes, attachment = guard.scorer, guard.calibration, guard.class_order, guard.attachment
+    columns, cut, additions = guard.columns, guard.cut, guard.additions
     anatomy = None if attachment is None else attachment.anatomy
     rows = {
         "Model": _model(attachment) + ("; a linear classifier was fitted on it" if scorer.own_head else ""),
         "Columns": "" if columns is None else _columns(columns),
         "Classes": f"{len(classes.names)}: {listing(classes.names)}" if classes.names else "none",
+        "Added": "" if additions is None else _added(additions, calibration.promise),
         "Novelty": _detector(scorer.detector),
+        "Tuned on": scorer.tuning,
+        "Layers": listing(tap.name for tap in anatomy.layers) if anatomy else "",
         "Embedding": _signal(scorer, "embedding", anatomy and (anatomy.embedding or "the encoder's output"))
         or "not used",
         "Style": _signal(scorer, "layers", anatomy and anatomy.style)
         or "no style signal, so no input is ever called shifted",
-        "Rows": f"{training_rows:,} fitted the detector; {len(calibration.scores):,} others set the thresholds",
+        "Rows": f"{guard.training_rows:,} fitted the detector; {len(calibration.scores):,} others set the thresholds",
         "Promise": _promise(calibration),
         "Holdout": _holdout(calibration, classes),
         "Confidence": _confidence(calibration, classes),
-        "File holds": _held(scorer),
+        "Cut": "" if cut is None else f"accepts {cut.rule} ({cut.coverage:.1%} of ordinary ones); {cut.promise}",
+        "File holds": _held(scorer, additions),
     }
     return Table("Guard", (), [(name, text) for name, text in rows.items() if text], text_columns=2)
 
@@ -55,10 +61,25 @@ def _columns(columns: Columns) -> str:
     return f"input: {listing(columns.inputs)}; label: {columns.label or 'none'}{ignored}"
 
 
+def _added(additions: Additions, promise: Promise) -> str:
+    covered = [each.name for each in additions.classes if each.is_covered(promise)]
+    short = [f"{each.name} ({len(each.held)})" for each in additions.classes if not each.is_covered(promise)]
+    parts = [f"{listing(covered)}: covered by the promise for novel"] if covered else []
+    if short:
+        parts.append(
+            f"{listing(short)}: NOT yet covered by the promise, which needs {promise.rows_needed} held-out rows of each"
+        )
+    return "; ".join([*parts, "their confidence is not calibrated"]) if parts else ""
+
+
 def _detector(detector: Detector) -> str:
-    options = ", ".join(f"{name}={value}" for name, value in detector.options.items() if value is not None)
-    members = ", ".join(_detector(member) for member in detector.members)
+    options = ", ".join(f"{name}={_short(value)}" for name, value in detector.options.items() if value is not None)
+    members = ", ".join(dict.fromkeys(_detector(member) for member in detector.members))
     return detector.name + (f" ({options})" if options else "") + (f", fusing {members}" if members else "")
+
+
+def _short(value: object) -> object:
+    return f"{value:.4g}" if isinstance(value, float) else value
 
 
 def _signal(scorer: Scorer, part: str, place: object) -> str:
@@ -105,7 +126,9 @@ def _confidence(calibration: Calibration, classes: Classes) -> str:
     return f"calibrated on the holdout (temperature {calibration.confidence.temperature:.3g})"
 
 
-def _held(scorer: Scorer) -> str:
+def _held(scorer: Scorer, additions: Additions | None) -> str:
     rows = scorer.detector.rows_held()
     sample = f"a sample of {rows:,} training feature rows, " if rows else ""
+    if added := sum(len(each.examples) + len(each.held) for each in (additions.classes if additions else ())):
+        sample += f"{added:,} feature rows of added classes, "
     return f"{sample}statistics, scores and row hashes; no inputs, paths or code"

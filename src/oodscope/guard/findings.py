@@ -1,13 +1,14 @@
 """What a guard says about each input."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
 
 import numpy as np
 
 from oodscope.arrays import Array
 
 VERDICTS = ("known", "shifted", "novel", "invalid")
+NUMBERS = ("confidence", "softmax", "score", "p_value", "shift_score", "shift_p_value")
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,6 +20,7 @@ class Findings:
     prediction: Array
     """The classifier's own answer, as a class index; −1 where there is none."""
     label: Array
+    """The name of that class, or of a class added to the guard."""
     confidence: Array
     """The chance that the prediction is right, calibrated on the holdout."""
     softmax: Array
@@ -43,6 +45,15 @@ class Findings:
         if len(batches) == 1:
             return batches[0]
         return Findings(*(np.concatenate([getattr(b, field.name) for b in batches]) for field in fields(Findings)))
+
+    def with_invalid(self, reasons: Mapping[int, str]) -> "Findings":
+        """With those rows marked as invalid, and emptied."""
+        if not reasons:
+            return self
+        invalid = np.isin(np.arange(len(self)), list(reasons))
+        blanks = dict.fromkeys(NUMBERS, np.nan) | {"prediction": -1, "label": "", "verdict": "invalid"}
+        columns = {name: np.where(invalid, np.array(blank), getattr(self, name)) for name, blank in blanks.items()}
+        return replace(self, **columns, reason=np.array([reasons.get(row, "") for row in range(len(self))]))
 
     def counts(self) -> dict[str, int]:
         """How many inputs got each verdict."""

@@ -129,7 +129,10 @@ def fit(
     learner.fit_inputs(view)
     held = tuning.run(scorer, held, view, learner.used, promise)
     calibration = Calibration.on(held, scorer, view, learner.classes, promise)
-    return Guard(scorer, calibration, learner.classes, attachment, source.columns, learner.used, learner.rows)
+    learner.used.add_calibration(held.hashes)
+    return Guard(
+        scorer, calibration, learner.classes, attachment, source.columns, learner.used, learner.rows, learner.additions
+    )
 
 
 def _check_arguments(train: Any, holdout: Any, unseen: Any, groups: Any, promise: Promise) -> None:

@@ -16,9 +16,12 @@ from oodscope.data.opening import open_data
 from oodscope.detectors import Detector
 from oodscope.errors import OodscopeError
 from oodscope.features import Features
+from oodscope.guard import adding
+from oodscope.guard.additions import HELD_KEPT, Additions
 from oodscope.guard.attachment import Attachment
 from oodscope.guard.calibration import Calibration, predictions_from
 from oodscope.guard.confidence import Confidence
+from oodscope.guard.cut import Cut
 from oodscope.guard.description import describe
 from oodscope.guard.findings import Findings
 from oodscope.guard.holdout import Holdout, UsedRows
@@ -41,10 +44,23 @@ class Guard:
     """Those that it was fitted on, if that was a table."""
     used: UsedRows
     training_rows: int
+    additions: Additions | None
+    """None for a guard that does not read the embedding."""
+    cut: Cut | None = None
+    """Set by `choose_cut`."""
+
+    @property
+    def all_classes(self) -> Classes:
+        """The classifier's own, which are `class_order`, and then those added."""
+        return self.class_order.followed_by(self.added_classes)
 
     @property
     def classes(self) -> tuple[str, ...]:
-        return self.class_order.names
+        return self.all_classes.names
+
+    @property
+    def added_classes(self) -> tuple[str, ...]:
+        return () if self.additions is None else self.additions.names
 
     @property
     def detector(self) -> Detector:
@@ -77,7 +93,8 @@ class Guard:
         """Set new thresholds, without refitting, and return this guard. What is left out stays as it is.
 
         The options are those of `fit`. Rows that the guard recognises as having shaped its detector are
-        left out of the new holdout.
+        left out of the new holdout. Rows labelled as an added class set that class's threshold. A cut is
+        dropped, as it was certified for the old thresholds.
         """
         old = self.calibration.promise
         promise = replace(
@@ -87,21 +104,79 @@ class Guard:
             per_class=old.per_class if per_class is None else per_class,
         )
         if holdout is None:
-            self.calibration = self.calibration.promising(promise, self.class_order)
+            self.calibration, self.cut = self.calibration.promising(promise, self.class_order), None
             return self
         model = self.view()
         seen = self._observe(holdout, model, batch_size, True, "holdout", raw_only=True)
         rows = Holdout.join(Holdout.batches(seen, self.scorer.reruns_model, "holdout"))
-        fresh = self.used.fresh(rows, promise)
-        confidence = self.calibration.confidence
-        self.calibration = Calibration.on(fresh, self.scorer, model, self.class_order, promise, confidence)
+        rows, added = adding.apart_by_class(rows, self.class_order, self.added_classes, self.used)
+        held = {name: adding.kept(own, self.scorer, HELD_KEPT) for name, own in added.items()}
+        if held and not len(rows):
+            self.calibration = self.calibration.promising(promise, self.class_order)
+        else:
+            rows, confidence = self.used.fresh(rows, promise), self.calibration.confidence
+            self.calibration = Calibration.on(rows, self.scorer, model, self.class_order, promise, confidence)
+        self.used.add_calibration(np.concatenate([each.hashes for each in (rows, *added.values())]))
+        self.additions, self.cut = self.additions and self.additions.with_held(held), None
         return self
+
+    def add_class(self, name: object, examples: Any, holdout: Any = None, *, batch_size: int | None = None) -> Self:
+        """Teach the guard a class that the classifier lacks, without training, and return this guard.
+
+        Inputs of the class then get `name` as their `label` and are no longer novel; `prediction` stays the
+        classifier's. Adding the same name again gives the class more rows. A cut is dropped.
+
+        Args:
+            name: what to call the class.
+            examples: two or more of its inputs. Of data with several labels, the rows labelled `name`.
+            holdout: others, to set its threshold. By default half of the examples, if that is enough for the
+                false-alarm rate. Until it has enough, the promise does not cover it, as the guard's table says.
+        """
+        if self.additions is None:
+            raise OodscopeError(
+                "This guard keeps no class Gaussians to add to. Fit it again, with a detector that reads the "
+                "embedding, such as `auto` or `mahalanobis`."
+            )
+        text, model = adding.checked_name(name, self.class_order, self.additions), self.view()
+
+        def read(data: Any, what: str) -> Holdout:
+            return adding.rows_of(text, self._observe(data, model, batch_size, True, what), what)
+
+        rows = read(examples, f"class `{text}`")
+        others = None if holdout is None else read(holdout, f"holdout of `{text}`")
+        rows, held = adding.divided(text, rows, others, self.used, self.calibration.promise)
+        self.additions = self.additions.with_class(text, *(adding.kept(part, self.scorer) for part in (rows, held)))
+        self.used.set_aside = np.union1d(self.used.set_aside, rows.hashes)
+        self.used.add_calibration(held.hashes)
+        self.cut = None
+        return self
+
+    def choose_cut(
+        self,
+        data: Any,
+        error_rate: float,
+        *,
+        assurance: float = 0.95,
+        known_only: bool = True,
+        batch_size: int | None = None,
+    ) -> Cut:
+        """Find the lowest confidence that is certified to keep errors among accepted inputs within `error_rate`.
+
+        The cut is returned, kept as `cut` and saved with the guard; `cut.accepts(found)` applies it.
+
+        Args:
+            data: labelled ordinary rows, independent of each other, that neither the model nor the guard has seen.
+            error_rate: the share of accepted inputs that may be misclassified.
+            assurance: the chance, over the draw of `data`, that the rate holds.
+            known_only: False lets the confidence alone decide, also for shifted and novel inputs.
+        """
+        batches = self.stream(data, batch_size=batch_size, labels=True, what="data for the cut")
+        self.cut = Cut.choose(batches, self.all_classes, self.used, error_rate, assurance, known_only)
+        return self.cut
 
     def describe(self) -> Table:
         """What the guard uses and what it promises. Printing the guard shows the same."""
-        return describe(
-            self.scorer, self.calibration, self.class_order, self.attachment, self.columns, self.training_rows
-        )
+        return describe(self)
 
     def __str__(self) -> str:
         return str(self.describe())
@@ -113,10 +188,13 @@ class Guard:
         """Write one safetensors file. If this fails, a file already at `path` stays whole."""
         content: storage.Json = {"classes": asdict(self.class_order), "training_rows": self.training_rows}
         content["columns"] = self.columns and asdict(self.columns)
+        content["cut"] = self.cut and asdict(self.cut)
         tensors = {f"used.{name}": torch.from_numpy(hashes) for name, hashes in vars(self.used).items()}
         parts = {"scorer": self.scorer.export(), "calibration": self.calibration.export()}
         if self.attachment is not None:
             parts["model"] = self.attachment.export(), self.attachment.response
+        if self.additions is not None:
+            parts["additions"] = self.additions.export()
         for name, (own_content, own_tensors) in parts.items():
             content[name] = own_content
             tensors |= storage.nest(name, own_tensors)
@@ -156,14 +234,11 @@ class Guard:
         if logits is not None:
             softmax = as_array(logits.softmax(dim=1).amax(dim=1)).astype(np.float64)
             confidence = as_array((calibration.confidence or Confidence())(logits))
-        numbers = (confidence, softmax, score, p_value, shift_score, shift_p_value)
-        reason = np.full(rows, "")
-        if invalid := list(seen.invalid):
-            reason = np.array([seen.invalid.get(row, "") for row in range(rows)])
-            prediction[invalid], verdict[invalid] = -1, "invalid"
-            for column in numbers:
-                column[invalid] = np.nan
-        return Findings(seen.names, prediction, self.class_order.labels_of(prediction), *numbers, verdict, reason)
+        label, numbers = self.class_order.labels_of(prediction), (score, p_value, shift_score, shift_p_value)
+        found = Findings(seen.names, prediction, label, confidence, softmax, *numbers, verdict, np.full(rows, ""))
+        if self.additions is not None and self.added_classes and features.embedding is not None:
+            found = self.additions.amend(found, features.embedding, calibration)
+        return found.with_invalid(seen.invalid)
 
 
 def load(path: storage.PathLike, model: Any = None, *, preprocess: Any = None, device: str | None = None) -> Guard:
@@ -189,6 +264,8 @@ def load(path: storage.PathLike, model: Any = None, *, preprocess: Any = None, d
             content["columns"] and Columns(**content["columns"]),
             UsedRows(**{name: hashes.numpy() for name, hashes in storage.unnest("used", tensors).items()}),
             content["training_rows"],
+            Additions.restore(*saved("additions")) if "additions" in content else None,
+            Cut(**cut) if (cut := content.get("cut")) else None,
         )
     if guard.attachment is not None:
         guard.attachment.connect(model, preprocess, device)

@@ -108,17 +108,26 @@ class UsedRows:
     """Only the smallest hashes: a uniform sample, which is enough to recognise the training data."""
     set_aside: Array = field(default_factory=_no_hashes)
     """Holdout rows that tuned the detector or were copies of training rows."""
+    calibration: Array = field(default_factory=_no_hashes)
+    """Holdout rows that set thresholds or fitted the confidence. They may do so again, but not choose a cut."""
 
     def add_training(self, hashes: Array) -> None:
         if len(self.training) == SKETCH_ROWS:
             hashes = hashes[hashes < self.training[-1]]
         self.training = np.union1d(self.training, hashes)[:SKETCH_ROWS]
 
+    def add_calibration(self, hashes: Array) -> None:
+        self.calibration = np.union1d(self.calibration, hashes)
+
+    def among_training(self, hashes: Array) -> tuple[Array, int]:
+        """Which rows are known to be training rows, and for how many rows that could be told."""
+        testable = len(hashes) if len(self.training) < SKETCH_ROWS else int((hashes <= self.training[-1]).sum())
+        return np.isin(hashes, self.training), testable
+
     def fresh(self, holdout: Holdout, promise: Promise) -> Holdout:
         """The rows not known to be used. Refuses a holdout that is mostly training rows, or ends too small."""
         hashes = holdout.hashes
-        trained = np.isin(hashes, self.training)
-        testable = len(hashes) if len(self.training) < SKETCH_ROWS else int((hashes <= self.training[-1]).sum())
+        trained, testable = self.among_training(hashes)
         require_mostly_unseen(int(trained.sum()), testable)
         fresh = holdout.where(~trained & ~np.isin(hashes, self.set_aside))
         used = len(holdout) - len(fresh)

@@ -12,6 +12,7 @@ from oodscope.detectors import Detector, ModelDetector
 from oodscope.detectors.base import summariser_for
 from oodscope.errors import OodscopeError
 from oodscope.features import Features, Head, Needs
+from oodscope.guard.additions import Additions
 from oodscope.guard.conformal import Promise
 from oodscope.guard.holdout import Holdout, Sampler, UsedRows, require_mostly_unseen, require_no_near_copies
 from oodscope.guard.scorer import Scorer, scaled, with_head
@@ -20,6 +21,7 @@ from oodscope.stats.classifiers import fit_head
 from oodscope.stats.summary import MomentsOf, Request, SampleOf, Summariser, Summary
 
 HEAD_SAMPLE = SampleOf(50_000, Needs.EMBEDDING)
+WIDEST_GAUSSIANS = 4096  # beyond this, a covariance kept only for adding classes would outweigh the guard
 
 
 class Learner:
@@ -38,6 +40,7 @@ class Learner:
         self._also_in_training = np.zeros(len(self._held_hashes), dtype=bool)
         self._summariser: Summariser
         self._scaling: torch.Tensor | None = None
+        self.additions: Additions | None = None
         wanted = detector.inputs_wanted(holdout.inputs[0][0]) if isinstance(detector, ModelDetector) else 0
         self._sampler = Sampler(wanted) if wanted else None
 
@@ -47,6 +50,8 @@ class Learner:
         if self._fits_head:
             self._parts |= Needs.LOGITS | Needs.HEAD
             also += [MomentsOf(), HEAD_SAMPLE]
+        if Needs.EMBEDDING in self._detector.needs_of(self._parts) and first.main.shape[1] <= WIDEST_GAUSSIANS:
+            also.append(MomentsOf())
         gradients = Needs.NOTHING if self._stored else Needs.GRADIENTS
         self._summariser = summariser_for(self._detectors, self._parts | gradients, also)
         if self._scale and first.embedding is not None:
@@ -90,6 +95,8 @@ class Learner:
             summary = _with_logits(summary, head)
         elif summary.example.logits is None:
             self.classes = Classes((), numbers_are_names=True)
+        if MomentsOf() in summary.gaussians:
+            self.additions = Additions(summary.gaussians[MomentsOf()].cpu())
         for detector in self._detectors:
             detector.learn(summary)
         read = self._detector.needs_of(self._parts) | Needs.LOGITS | Needs.LAYERS

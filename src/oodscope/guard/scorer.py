@@ -30,6 +30,8 @@ class Scorer:
     own_head: bool
     scaling: Tensor | None
     """The means and deviations that bring a table's columns to one scale."""
+    tuning: str = ""
+    """What the detector was tuned on, if that included negatives."""
     _device: torch.device | None = None
 
     @property
@@ -76,6 +78,7 @@ class Scorer:
 
     def export(self) -> tuple[storage.Json, storage.Tensors]:
         content: storage.Json = {"widths": self.widths, "own_head": self.own_head, "style": None}
+        content["tuning"] = self.tuning
         tensors = {} if self.head is None else storage.nest("head", self.head._asdict())
         tensors |= {} if self.scaling is None else {"scaling": self.scaling}
         for role, detector in (("detector", self.detector), ("style", self.style)):
@@ -91,7 +94,8 @@ class Scorer:
 
         head = Head(**parts) if (parts := storage.unnest("head", tensors)) else None
         style = None if content["style"] is None else part("style")
-        return cls(part("detector"), style, content["widths"], head, content["own_head"], tensors.get("scaling"))
+        scaling, tuning = tensors.get("scaling"), content.get("tuning", "")
+        return cls(part("detector"), style, content["widths"], head, content["own_head"], scaling, tuning)
 
 
 def scaled(features: Features, scaling: Tensor | None) -> Features:

@@ -3,14 +3,18 @@
 import pickle
 import tempfile
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from oodscope.arrays import Array, as_labels
+from oodscope.data.batches import Reading
+from oodscope.data.opening import open_data
 from oodscope.errors import OodscopeError
 from oodscope.guard.conformal import Promise
 from oodscope.guard.holdout import Holdout, joined_labels
+from oodscope.models.opening import adapter_for
 
 MOST_HELD_OUT = 10_000
 SPOOLED_BYTES = 2**27  # beyond this, features wait on disk until the split is known
@@ -40,6 +44,25 @@ class Spool:
 
     def close(self) -> None:
         self._file.close()
+
+
+def never_trained_on(data: Path, model: Any, new_head: bool, device: str | None) -> Any:
+    """The model, opened if it was a name. Refuses if it is, or the data comes from, a classifier that may have
+    been trained on the data, which must then not be split without being asked."""
+    if isinstance(model, str):
+        model = adapter_for(model, None, device)
+        safe = new_head or model.is_encoder
+    elif model is None and data.suffix.lower() in (".npz", ".safetensors"):
+        first = open_data(data, Reading()).peek()
+        safe = first is None or getattr(first.inputs, "logits", None) is None
+    else:
+        safe = model is None
+    if not safe:
+        raise OodscopeError(
+            "Give either --holdout, with data that the model was not trained on, or --unseen if it saw none of "
+            "DATA. Thresholds set on training data break the false-alarm rate."
+        )
+    return model
 
 
 def held_out(labels: Array | None, hashes: Array, groups: Any, promise: Promise, share: float, seed: int) -> Array:

@@ -1,10 +1,9 @@
 """Tuning a detector on holdout rows that are set aside, against the user's outliers or attacked copies."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from oodscope import progress
@@ -18,7 +17,7 @@ from oodscope.guard.holdout import Holdout, Sampler, UsedRows
 from oodscope.guard.scorer import Scorer
 from oodscope.models.observing import first_batch, observe
 from oodscope.models.view import View
-from oodscope.perturb.attacks import ATTACKS, Attack, named_attack
+from oodscope.perturb.attacks import ATTACKS, Attack, named_attack, require_gradients
 
 
 @dataclass(frozen=True)
@@ -38,21 +37,23 @@ FEWEST_OUTLIERS = 10
 class Tuning:
     detector: Detector
     negatives: Source | Attack | None
+    against: str = ""
+    """The negatives, in words."""
 
     @classmethod
     def plan(cls, detector: Detector, outliers: Any, reading: Reading) -> Self:
         """Opens the outliers, so that a mistake in them shows before the long pass."""
         if outliers is None:
-            return cls(detector, named_attack("fgsm") if detector.negatives == "required" else None)
+            return cls.plan(detector, "fgsm", reading) if detector.negatives == "required" else cls(detector, None)
         if detector.negatives == "unused":
             tuned = ", ".join(sorted(name for name, kind in REGISTRY.items() if kind.negatives != "unused"))
             raise OodscopeError(f"`{detector.name}` has no use for outliers. Leave them out, or choose from: {tuned}.")
         if isinstance(outliers, str) and outliers in ATTACKS:
-            return cls(detector, named_attack(outliers))
+            return cls(detector, named_attack(outliers), f"their `{outliers}` copies")
         table = outliers if isinstance(outliers, Table) else Table(outliers)
-        source = open_data(Table(**vars(table) | {"label": False}), reading)
+        source = open_data(replace(table, label=False), reading)
         first_batch(source, "set of outliers")
-        return cls(detector, source)
+        return cls(detector, source, "the outliers given")
 
     @property
     def needs_inputs(self) -> bool:
@@ -92,6 +93,7 @@ class Tuning:
             self.detector.tune_inputs(next(batches), next(batches), model)
         else:
             self.detector.tune(scorer.complete(ordinary.features), features and scorer.complete(features))
+        scorer.tuning = self.against and f"{len(ordinary):,} holdout rows, against {self.against}"
         used.set_aside = np.union1d(used.set_aside, ordinary.hashes)
         return rest
 
@@ -106,11 +108,10 @@ class Tuning:
         assert model is not None
         if (logits := scorer.complete(ordinary.features).logits) is None:
             raise OodscopeError("An attack needs a classifier. Give labels, or outliers= (--outliers).")
+        require_gradients(model, ordinary.inputs[0])
         answers = iter(logits.argmax(dim=1).split([len(batch) for batch in ordinary.inputs]))
         batches = progress.track(ordinary.inputs, "Attacking", len(ordinary))
         copies = [self.negatives(model, batch.to(model.device), next(answers)) for batch in batches]
-        if all(torch.equal(copy.to(batch), batch) for copy, batch in zip(copies, ordinary.inputs, strict=True)):
-            raise OodscopeError("The model's input gradients are zero, so no attack moves an input. Give outliers=.")
         return Features.concatenate([model.features(batch) for batch in copies]), copies
 
     def _sampled(self, source: Source, holdout: Holdout, model: View | None) -> Holdout:

@@ -28,14 +28,19 @@ class _Block:
     rank: int
 
 
-def find_layers(trace: Trace, layers: Layers, embedding: Tap | None) -> tuple[Tap, ...]:
-    names = layers.split("+") if isinstance(layers, str) else layers
+def as_text(layers: object) -> str:
+    names = [layers] if isinstance(layers, str) else () if layers is None else layers
     if not isinstance(names, Sequence) or not all(isinstance(name, str) for name in names):
         raise OodscopeError(f'layers must be "stages", "late", "none" or a list of module names, not {layers!r}.')
-    if not names or layers == "none":
+    return "+".join(names) or "none"
+
+
+def find_layers(trace: Trace, layers: Layers, embedding: Tap | None) -> tuple[Tap, ...]:
+    layers = as_text(layers)
+    if layers == "none":
         return ()
     if layers not in ("stages", "late"):
-        chosen = {trace.chosen(name) for name in names}
+        chosen = {trace.chosen(name) for name in layers.split("+")}
         return tuple(tap for run in trace.runs if (tap := run.tap("output")) in chosen)
     blocks = _blocks(trace, embedding)
     return tuple(block.tap for block in (blocks[-LATE_BLOCKS:] if layers == "late" else _stages(blocks)))

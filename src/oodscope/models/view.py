@@ -11,7 +11,7 @@ from oodscope.errors import OodscopeError
 from oodscope.features import Features, Head
 from oodscope.models.extractor import Extractor
 
-WITHOUT_GRADIENTS = "Choose a detector that takes no gradients, and give it outliers= (--outliers) if it is tuned."
+WITHOUT_GRADIENTS = "Take that step out, or use a detector that needs none, tuned on outliers= (--outliers) if at all."
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,10 @@ class View:
     @property
     def device(self) -> torch.device:
         return self.extractor.device
+
+    @property
+    def level_names(self) -> list[str]:
+        return [*(tap.name for tap in self.extractor.anatomy.layers), "embedding"]
 
     def features(self, inputs: Tensor) -> Features:
         """Everything from one pass, without gradients."""

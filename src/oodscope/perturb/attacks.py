@@ -12,7 +12,8 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from oodscope.models.view import View, against_rivals, input_gradient, tracking
+from oodscope.errors import OodscopeError
+from oodscope.models.view import WITHOUT_GRADIENTS, View, against_rivals, input_gradient, tracking
 from oodscope.options import named, number, require_options, whole_number
 
 Attack: TypeAlias = Callable[[View, Tensor, Tensor], Tensor]
@@ -108,6 +109,17 @@ def named_attack(name: str, **options: float) -> Attack:
         check, least = (whole_number, 1) if option in ("steps", "rivals") else (number, 0)
         check(value, f"`{option}` of the `{name}` attack", least)
     return partial(attack, **options)
+
+
+def require_gradients(model: View, inputs: Tensor) -> None:
+    """Where they are all zero, attacks would change nothing, and the model would look robust."""
+    with tracking(inputs.to(model.device)) as start:
+        logits = model.logits(start)
+        if not input_gradient(logits, against_rivals(logits, logits.argmax(dim=1)), start).any():
+            raise OodscopeError(
+                "The model's input gradients are all zero, as after rounding, so no attack can follow them. "
+                f"{WITHOUT_GRADIENTS}"
+            )
 
 
 def in_range(model: View, moved: Tensor, inputs: Tensor) -> Tensor:

@@ -1,7 +1,9 @@
 """Class means and the pooled covariance of a stream, in constant memory."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -22,6 +24,12 @@ class Gaussians:
     covariance: Tensor
     """Within classes, with the divisor N."""
     _whitenings: dict[float | None, Tensor] = field(default_factory=dict, init=False, repr=False)
+
+    @staticmethod
+    def of(rows: Tensor, labels: Tensor) -> "Gaussians":
+        moments = ClassMoments(rows.shape[1], rows.device)
+        moments.update(rows.double(), labels)
+        return moments.finish()
 
     @property
     def rows(self) -> int:
@@ -46,6 +54,29 @@ class Gaussians:
             amount = few_rows_shrinkage(self.covariance, freedom) if shrinkage is None else shrinkage
             self._whitenings[shrinkage] = whitening(self.covariance, self.means.square().mean(dim=0), amount)
         return self._whitenings[shrinkage]
+
+    def cpu(self) -> "Gaussians":
+        """Without the whitenings, which take as much memory again."""
+        return Gaussians(self.labels.cpu(), self.counts.cpu(), self.means.cpu(), self.covariance.cpu())
+
+    def including(self, rows: Tensor, labels: Tensor) -> "Gaussians":
+        """The Gaussians of the rows so far and these, of new classes or old, as one fit on all would give."""
+        moments = ClassMoments(self.means.shape[1], self.means.device)
+        moments.add_gaussians(self)
+        moments.update(rows.double(), labels)
+        return moments.finish()
+
+    def export(self) -> dict[str, Tensor]:
+        """With half of the symmetric covariance."""
+        upper = torch.ones_like(self.covariance, dtype=torch.bool).triu_()
+        return {"labels": self.labels, "counts": self.counts, "means": self.means, "upper": self.covariance[upper]}
+
+    @classmethod
+    def restore(cls, parts: Mapping[str, Tensor]) -> Self:
+        width = parts["means"].shape[1]
+        upper = torch.ones(width, width, dtype=torch.bool).triu_()
+        half = parts["upper"].new_zeros(width, width).masked_scatter_(upper, parts["upper"])
+        return cls(parts["labels"], parts["counts"], parts["means"], half + half.triu(1).T)
 
 
 class ClassMoments:
@@ -79,6 +110,11 @@ class ClassMoments:
         )
         self._admit(labels, origins)
         self._add(torch.searchsorted(self.labels, labels), counts, origins, sums, scatter)
+
+    def add_gaussians(self, fitted: Gaussians) -> None:
+        self._admit(fitted.labels, fitted.means)
+        slots, scatter = torch.searchsorted(self.labels, fitted.labels), fitted.covariance * fitted.rows
+        self._add(slots, fitted.counts, fitted.means, torch.zeros_like(fitted.means), scatter)
 
     def finish(self) -> Gaussians:
         drift = self.sums / self.counts.sqrt()[:, None]

@@ -1,0 +1,81 @@
+"""From the data of a new class to the rows that fit it and the rows that set its threshold."""
+
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+
+from oodscope.data.classes import Classes
+from oodscope.errors import OodscopeError, listing
+from oodscope.guard.additions import HELD_KEPT, Additions, Rows
+from oodscope.guard.conformal import Promise
+from oodscope.guard.holdout import Holdout, UsedRows
+from oodscope.guard.scorer import Scorer
+from oodscope.models.observing import Observation
+
+
+def checked_name(name: object, classes: Classes, additions: Additions) -> str:
+    """The name, or its spelling in the guard if the class was added before."""
+    text = str(name).strip()
+    if name is None or not text:
+        raise OodscopeError("A new class needs a name. Give one that is not empty.")
+    every = classes.followed_by(additions.names)
+    index = int(every.find(np.array([text]))[0])
+    if 0 <= index < len(classes.names):
+        raise OodscopeError(
+            f"`{text}` already means the classifier's class `{classes.names[index]}`. Choose another name."
+        )
+    return text if index < 0 else every.names[index]
+
+
+def rows_of(name: str, observations: Iterable[Observation], what: str) -> Holdout:
+    """The data's rows without repeats; of data with several labels, those labelled `name`."""
+    rows = Holdout.join(Holdout.batches(observations, False, what))
+    if rows.labels is not None and len(labels := np.unique(rows.labels)) > 1:
+        own = Classes((name,), numbers_are_names=True).find(rows.labels) == 0
+        if not own.any():
+            raise OodscopeError(
+                f"The {what} has several labels ({listing(labels)}), and none is `{name}`. Give the rows of that "
+                "class alone, or no labels (--no-labels) if they all belong to it."
+            )
+        rows = rows.where(own)
+    first = np.zeros(len(rows), dtype=bool)
+    first[np.unique(rows.hashes, return_index=True)[1]] = True
+    return rows.where(first)
+
+
+def divided(name: str, rows: Holdout, held: Holdout | None, used: UsedRows, promise: Promise) -> tuple[Holdout, ...]:
+    """The examples and the held-out rows, less any that the guard has seen. Given enough, half are held out."""
+    seen = np.concatenate(list(vars(used).values()))
+    examples = rows.where(~np.isin(rows.hashes, seen))
+    if len(examples) < 2:
+        raise OodscopeError(
+            f"The class `{name}` has {len(examples)} distinct rows that the guard has not seen before, but needs "
+            "at least 2 to tell how much it varies. Give more."
+        )
+    if held is not None:
+        return examples, held.where(~np.isin(held.hashes, np.concatenate([seen, examples.hashes])))
+    spare = len(examples) // 2 if len(examples) >= 2 * max(2, promise.rows_needed) else 0
+    apart = examples.hashes.argsort().argsort() < min(spare, HELD_KEPT)
+    return examples.where(~apart), examples.where(apart)
+
+
+def kept(rows: Holdout, scorer: Scorer, most: int | None = None) -> Rows:
+    """In the order of their hashes, so that the first few are a uniform sample."""
+    features = scorer.complete(rows.features[rows.hashes.argsort()[:most]])
+    assert features.embedding is not None
+    shift_scores = scorer.shift(features) if len(features) else None
+    styles = np.zeros(len(features)) if shift_scores is None else shift_scores
+    return Rows(features.embedding.cpu(), torch.from_numpy(styles))
+
+
+def apart_by_class(
+    rows: Holdout, classes: Classes, added: tuple[str, ...], used: UsedRows
+) -> tuple[Holdout, dict[str, Holdout]]:
+    """A holdout's rows of the classifier's own classes, and those of each added class that did not fit it."""
+    if rows.labels is None or not added:
+        return rows, {}
+    indices = classes.followed_by(added).find(rows.labels) - len(classes.names)
+    fresh = ~np.isin(rows.hashes, used.set_aside)
+    own = {added[index]: rows.where(fresh & (indices == index)) for index in np.unique(indices[fresh & (indices >= 0)])}
+    return rows.where(indices < 0), own

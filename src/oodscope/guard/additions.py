@@ -1,0 +1,182 @@
+"""Classes added to a fitted guard, as further class Gaussians over the frozen embedding (Lee et al. 2018).
+
+The detector and its thresholds stay as they are. An added class can only vouch for inputs that the detector
+would reject, so the other classes' false-alarm rate cannot rise.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from oodscope import storage
+from oodscope.arrays import Array, as_array, full_precision, unit_rows
+from oodscope.guard.calibration import Calibration
+from oodscope.guard.conformal import Promise, Reference
+from oodscope.guard.findings import Findings
+from oodscope.stats.moments import Gaussians
+
+SHRINKAGE = 0.1  # a new class varies in directions that the old ones hardly use
+LENGTH_ALLOWANCE = math.log(2)
+USUAL_SPREAD = 0.1  # of `_departures` within a class, assumed until it has rows enough to show its own
+EXAMPLES_KEPT, HELD_KEPT = 200, 1000
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """What the guard keeps of some inputs of an added class."""
+
+    embedding: Tensor
+    shift_scores: Tensor
+    """Zeros where the guard has no style signal."""
+
+    def __len__(self) -> int:
+        return len(self.embedding)
+
+    def followed_by(self, other: "Rows", most: int) -> "Rows":
+        return Rows(*(torch.cat(pair)[:most] for pair in zip(vars(self).values(), vars(other).values(), strict=True)))
+
+
+@dataclass(frozen=True, eq=False)
+class AddedClass:
+    name: str
+    examples: Rows
+    """Some of the rows that its Gaussian was fitted on."""
+    held: Rows
+    """Other rows, which set its threshold."""
+
+    def is_covered(self, promise: Promise) -> bool:
+        return len(self.held) >= promise.rows_needed
+
+
+@dataclass(frozen=True, eq=False)
+class Additions:
+    gaussians: Gaussians
+    """Of the training data's classes and then of the added ones, on the CPU."""
+    classes: tuple[AddedClass, ...] = ()
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(each.name for each in self.classes)
+
+    @property
+    def _first(self) -> int:
+        """The position of the first added class among the Gaussians."""
+        return len(self.gaussians.labels) - len(self.classes)
+
+    def with_class(self, name: str, examples: Rows, held: Rows) -> Self:
+        """A name that was added before gets these rows on top of its own."""
+        classes, labels = {each.name: each for each in self.classes}, self.gaussians.labels
+        label = labels[self._first + self.names.index(name)] if name in classes else labels[-1] + 1
+        none = examples.followed_by(examples, 0)
+        old = classes.get(name, AddedClass(name, none, none))
+        classes[name] = AddedClass(
+            name, old.examples.followed_by(examples, EXAMPLES_KEPT), old.held.followed_by(held, HELD_KEPT)
+        )
+        gaussians = self.gaussians.including(examples.embedding, label.expand(len(examples)))
+        return replace(self, gaussians=gaussians, classes=tuple(classes.values()))
+
+    def with_held(self, held: dict[str, Rows]) -> Self:
+        return replace(self, classes=tuple(replace(each, held=held.get(each.name, each.held)) for each in self.classes))
+
+    @torch.no_grad()
+    @full_precision()
+    def amend(self, found: Findings, embedding: Tensor, calibration: Calibration) -> Findings:
+        """An input goes to an added class that accepts it, if it was novel or if that Gaussian is the nearest."""
+        promise, points = calibration.promise, self._whitened(embedding)
+        departures = as_array(_departures(points, self._means[self._first :], self._lengths))
+        p_values = np.stack([r.p_values(d, promise) for r, d in zip(self._references, departures.T, strict=True)], 1)
+        accepted = p_values > promise.false_alarm
+        distances = torch.cdist(points, self._means).square_()
+        chosen = np.where(accepted, as_array(distances[:, self._first :]), np.inf).argmin(axis=1)
+        nearest = as_array(distances.argmin(dim=1)) == self._first + chosen
+        rows = np.flatnonzero(accepted.any(axis=1) & (nearest | (found.verdict == "novel")))
+        chosen, distances = chosen[rows], distances[rows]
+
+        label = found.label.astype(np.result_type(found.label, np.array(self.names)))
+        label[rows] = np.array(self.names)[chosen]
+        # Far from every mean, Gaussian tails would make the nearest class a certainty.
+        temperature = 2 * (distances.amin(dim=1, keepdim=True) / points.shape[1]).clamp_min(1)
+        chances, confidence = as_array((-distances / temperature).softmax(dim=1)), found.confidence.copy()
+        confidence[rows] = chances[np.arange(len(rows)), self._first + chosen]
+        score, p_value = _vouched(found.score, found.p_value, rows, p_values[rows, chosen], calibration.scores)
+        found = replace(found, label=label, confidence=confidence, score=score, p_value=p_value)
+        if (ordinary := calibration.shift_scores) is not None:
+            own = self._shift_p_values(found.shift_score[rows], chosen, ordinary, promise)
+            score, p_value = _vouched(found.shift_score, found.shift_p_value, rows, own, ordinary)
+            found = replace(found, shift_score=score, shift_p_value=p_value)
+        return replace(found, verdict=promise.verdicts(found.p_value, found.shift_p_value))
+
+    def _shift_p_values(self, scores: Array, chosen: Array, ordinary: Array, promise: Promise) -> Array:
+        """A class may have a style of its own."""
+        p_values, spread = np.zeros(len(scores)), float(np.ptp(np.quantile(ordinary, [0.16, 0.84]))) / 2
+        for index in np.unique(chosen):
+            each, rows = self.classes[index], chosen == index
+            reference = Reference(as_array(each.held.shift_scores), as_array(each.examples.shift_scores), spread)
+            p_values[rows] = reference.p_values(scores[rows], promise)
+        return p_values
+
+    def _whitened(self, embedding: Tensor) -> Tensor:
+        return (embedding.cpu().double() - self.gaussians.centre) @ self.gaussians.whitening(SHRINKAGE)
+
+    @cached_property
+    def _means(self) -> Tensor:
+        return self._whitened(self.gaussians.means)
+
+    @cached_property
+    def _lengths(self) -> Tensor:
+        """How far each added class's rows typically lie from the centre."""
+        return torch.stack([self._whitened(each.examples.embedding).norm(dim=1).median() for each in self.classes])
+
+    @cached_property
+    def _references(self) -> Sequence[Reference]:
+        references = []
+        for place, (each, length) in enumerate(zip(self.classes, self._lengths, strict=True), start=self._first):
+            mean, count = self._means[place], self.gaussians.counts[place]
+            held, examples = (self._whitened(rows.embedding) for rows in (each.held, each.examples))
+            # Each example is measured against the mean of the others, as a fresh row would be.
+            left_out = _departures(examples, (count * mean - examples) / (count - 1), length).diagonal()
+            scores = _departures(held, mean[None], length)[:, 0]
+            references.append(Reference(as_array(scores), as_array(left_out), USUAL_SPREAD))
+        return references
+
+    def export(self) -> tuple[storage.Json, storage.Tensors]:
+        tensors = storage.nest("gaussians", self.gaussians.export())
+        for index, each in enumerate(self.classes):
+            tensors |= storage.nest(f"{index}.examples", vars(each.examples))
+            tensors |= storage.nest(f"{index}.held", vars(each.held))
+        return {"names": self.names}, tensors
+
+    @classmethod
+    def restore(cls, content: storage.Json, tensors: storage.Tensors) -> Self:
+        classes = (
+            AddedClass(name, *(Rows(**storage.unnest(f"{index}.{part}", tensors)) for part in ("examples", "held")))
+            for index, name in enumerate(content["names"])
+        )
+        return cls(Gaussians.restore(storage.unnest("gaussians", tensors)), tuple(classes))
+
+
+def _departures(points: Tensor, means: Tensor, lengths: Tensor) -> Tensor:
+    """Points × classes: how far a point's direction is from the class's, and its length beyond a factor of two.
+
+    A class that the model never learnt is far wider than the shared covariance says, and mostly in length, so
+    the plain distance would have to take in other novel inputs too.
+    """
+    chords = 2 - 2 * unit_rows(points) @ unit_rows(means).T
+    ratios = points.norm(dim=1, keepdim=True).clamp_min(1e-12) / lengths.clamp_min(1e-12)
+    departures: Tensor = (chords + (ratios.log().abs() - LENGTH_ALLOWANCE).relu().square()).relu().sqrt()
+    return departures
+
+
+def _vouched(scores: Array, p_values: Array, rows: Array, own: Array, ordinary: Array) -> tuple[Array, Array]:
+    """Those rows get their class's `own` p-value if it is higher, and the score of an ordinary row that has it."""
+    scores, p_values = scores.copy(), p_values.copy()
+    higher = own > p_values[rows]
+    rows, own = rows[higher], own[higher]
+    scores[rows], p_values[rows] = np.minimum(scores[rows], np.quantile(ordinary, 1 - own)), own
+    return scores, p_values

@@ -1,0 +1,16 @@
+"""The claim that one detector ranks better than another."""
+
+import math
+from collections.abc import Sequence
+
+from oodscope.metrics.intervals import Z
+from oodscope.metrics.ranking import Ranking
+from oodscope.studies.report import Claim, judge, spread
+
+
+def higher_auroc(text: str, better: Sequence[Ranking], worse: Sequence[Ranking], published: str) -> Claim:
+    """Each has one ranking a run. The margin takes their errors as independent, which overstates it."""
+    ours, theirs = ([each.auroc for each in runs] for runs in (better, worse))
+    margin = Z * math.sqrt(better[0].tally.auroc_variance() + worse[0].tally.auroc_variance())
+    verdict = judge([a - b for a, b in zip(ours, theirs, strict=True)], margin)
+    return Claim(text, f"{spread(ours)} against {spread(theirs)}", verdict, published)
