@@ -41,6 +41,7 @@ def workspace(tmp_path, monkeypatch, photos, digits, trained):
     soundfile.write(placed("new-sounds/hiss.flac"), sound("hiss", 0, 44_100), 44_100)
     for name in ("train", "holdout"):
         np.savez(f"{name}.npz", images=digits[name][0], labels=digits[name][1])
+    np.savez("outliers.npz", images=digits["novel"][0])
     Path("my_model.py").write_text("from oodscope.models.networks import demo_network as build")
     torch.save(trained, "weights.pt")
     np.savez("embeddings.npz", embedding=clusters(300).embedding, labels=clusters(300).labels)
@@ -50,7 +51,7 @@ def workspace(tmp_path, monkeypatch, photos, digits, trained):
     wine[:9].drop(columns="target").to_excel("new-measurements.xlsx")
 
 
-@pytest.mark.parametrize("guide", ["text", "images", "audio", "embeddings", "training"])
+@pytest.mark.parametrize("guide", ["text", "images", "audio", "embeddings", "training", "recipes"])
 def test_guide(guide, workspace):
     blocks = re.findall(r"```(sh|python)\n(.*?)```", (DOCS / f"{guide}.md").read_text(encoding="utf-8"), re.DOTALL)
     assert len(blocks) > 1
