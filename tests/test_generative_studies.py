@@ -10,10 +10,13 @@ from command import run
 from oodscope.detectors import mahalanobis_ensemble, odin
 from oodscope.perturb import attacks
 from oodscope.studies.papers import adversarial, incremental, mahalanobis
+from oodscope.studies.presets import PRESETS
 
 
 @pytest.fixture
-def reproduce(tiny_data, tmp_path):
+def reproduce(tiny_data, tmp_path, monkeypatch):
+    monkeypatch.setitem(PRESETS["small"], "cifar10", PRESETS["small"]["mnist"])  # which learns in one short epoch
+
     def figures(study):
         result = run("reproduce", study, "--data", tiny_data, "--epochs", 1, "--seed", 0, "--out", tmp_path)
         assert result.status == 0, result.err
@@ -25,7 +28,7 @@ def reproduce(tiny_data, tmp_path):
 def test_mahalanobis(reproduce, monkeypatch):
     for module in (odin, mahalanobis_ensemble):
         monkeypatch.setattr(module, "STEPS", [0, 0.01])
-    monkeypatch.setattr(mahalanobis, "OTHER_SETS", {})
+    monkeypatch.setattr(mahalanobis, "PICTURED_ROWS", 40)
     found = reproduce("mahalanobis")
     assert list(found["detection"]) == list(mahalanobis.METHODS) and len(found["claims"]) == 8
     assert found["detection"]["both"]["svhn"][0]["auroc"] > 0.7 and found["tuned"]["both"][0]["step"] in (0, 0.01)
