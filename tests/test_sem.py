@@ -69,8 +69,20 @@ def test_the_default_caps_only_the_style_term():
     top = log_density(TRAIN.embedding, TEST.embedding, 4, "tied", 6)
     style, kernel = (log_density(TRAIN.style, TEST.style, 3, "tied", kernel=each) for each in (False, True))
     assert kernel.min() < -200 and top.min() < -200
-    np.testing.assert_allclose(score(), 0.01 * (style - kernel + kernel.clip(-103.28)) - top, rtol=1e-3, atol=1e-2)
-    np.testing.assert_allclose(score(weight=0.5, cap=7), 0.5 * (style - kernel + kernel.clip(-7)) - top, 1e-3, 1e-2)
+    np.testing.assert_allclose(
+        score(normalise=False), 0.01 * (style - kernel + kernel.clip(-103.28)) - top, rtol=1e-3, atol=1e-2
+    )
+    np.testing.assert_allclose(
+        score(normalise=False, weight=0.5, cap=7), 0.5 * (style - kernel + kernel.clip(-7)) - top, 1e-3, 1e-2
+    )
+
+
+def test_the_default_takes_top_features_at_unit_length():
+    train, test = (
+        Features(nn.functional.normalize(e.embedding), labels=e.labels, layers=e.layers) for e in (TRAIN, TEST)
+    )
+    expected = oodscope.detector("sem", dimensions=6, normalise=False).fit(train).score(test)
+    np.testing.assert_allclose(score(), expected, rtol=1e-6)
 
 
 def test_wild_inputs_are_not_ranked_as_ordinary(model, digits):

@@ -35,8 +35,7 @@ def from_memory(data: Any, reading: Reading) -> Source:
     if _is_collection(data):
         return _from_collection(data, None, reading)
     dataset = data.dataset if isinstance(data, DataLoader) else data
-    indexed = hasattr(data, "__getitem__") and isinstance(data, Sized) and not isinstance(data, Sequence)
-    if indexed and not isinstance(data, IterableDataset):
+    if is_indexed(data):
         batches = _from_samples((data[index] for index in range(len(data))), reading)
     elif isinstance(data, Iterable):
         batches = _from_stream(data, reading)
@@ -50,6 +49,12 @@ def from_memory(data: Any, reading: Reading) -> Source:
     if classes is not None and len(set(classes)) == len(classes) and set(classes) <= set(reading.classes):
         batches = (_named(batch, classes) for batch in batches)  # it may number them otherwise, or lack some
     return Source(batches, rows, classes=classes)
+
+
+def is_indexed(data: object) -> bool:
+    """Like a map-style `Dataset`, whether or not it derives from one."""
+    others = isinstance(data, Sequence | Features | IterableDataset) or _is_collection(data)
+    return hasattr(data, "__getitem__") and isinstance(data, Sized) and not others
 
 
 def from_arrays(inputs: Any, labels: Array | None, reading: Reading) -> Source:

@@ -7,7 +7,7 @@ from typing import Any
 
 from oodscope.data import media, text
 from oodscope.data.batches import Reading, Source, Table
-from oodscope.data.memory import from_memory
+from oodscope.data.memory import from_memory, is_indexed
 from oodscope.data.numpy_files import from_npy, from_npz
 from oodscope.data.tables import formats
 from oodscope.data.tables.source import from_table, from_text_file
@@ -29,6 +29,11 @@ def open_data(data: Any, reading: Reading) -> Source:
     if isinstance(table.data, str | os.PathLike):
         return _open_path(Path(table.data), table, reading)
     return from_table(table, reading) if formats.is_table_object(table.data) else from_memory(table.data, reading)
+
+
+def is_dataset(data: object) -> bool:
+    """Whether `open_data` reads this sample by sample, by its row numbers."""
+    return not formats.is_table_object(data) and is_indexed(data)
 
 
 def _open_path(path: Path, table: Table, reading: Reading) -> Source:

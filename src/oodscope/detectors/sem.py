@@ -1,7 +1,8 @@
 """SEM (Yang, Zhou & Liu, arXiv:2204.05306): the density of top features over that of low-layer statistics.
 
 Dividing by the style's density forgives an unfamiliar style. Unbounded, it also lets an input with wild statistics
-outscore ordinary ones, so the default caps it.
+outscore ordinary ones, so the default caps it. It also brings the top features to unit length: noise barely
+excites a network, and short feature vectors lie between the components, where the density is high.
 """
 
 import math
@@ -10,6 +11,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from oodscope import options
+from oodscope.arrays import unit_rows
 from oodscope.detectors.base import Detector, Supplied, fitted
 from oodscope.errors import OodscopeError, listing
 from oodscope.features import Features, Needs
@@ -27,12 +29,13 @@ class _Formula(NamedTuple):
     cap: float
     reduction: str
     shared: bool
+    normalise: bool
 
 
 FORMULAS = {
-    "capped": _Formula(0.01, FLOAT32_FLOOR, "plain", shared=True),
-    "paper": _Formula(1.0, math.inf, "class-variance", shared=False),
-    "released": _Formula(0.01, FLOAT32_FLOOR, "plain", shared=True),
+    "capped": _Formula(0.01, FLOAT32_FLOOR, "plain", shared=True, normalise=True),
+    "paper": _Formula(1.0, math.inf, "class-variance", shared=False, normalise=False),
+    "released": _Formula(0.01, FLOAT32_FLOOR, "plain", shared=True, normalise=False),
 }
 
 
@@ -46,7 +49,9 @@ class Sem(Detector, name="sem", needs=Needs.EMBEDDING | Needs.LAYERS):
     cap: float | None = None
     """The most nats, before weighting, that an unfamiliar style can earn."""
     reduction: str | None = None
-    """Of the style statistics: `plain` or `class-variance` PCA. These three default to the formula's."""
+    """Of the style statistics: `plain` or `class-variance` PCA."""
+    normalise: bool | None = None
+    """Whether to bring the top features to unit length. These four default to the formula's."""
     components: int | None = None
     """Of the top mixture. By default one a class, and at most 100."""
     style_components: int = 3
@@ -67,6 +72,7 @@ class Sem(Detector, name="sem", needs=Needs.EMBEDDING | Needs.LAYERS):
     def _check_options(self) -> None:
         options.choice(self.formula, "`formula` of `sem`", FORMULAS)
         options.choice(self.reduction or "plain", "`reduction` of `sem`", ("plain", "class-variance"))
+        options.choice(self.normalise, "`normalise` of `sem`", (True, False, None))
         for name in ("weight", "cap"):
             self._require_number(name, 0)
         for name in ("components", "style_components", "dimensions", "style_dimensions"):
@@ -74,7 +80,7 @@ class Sem(Detector, name="sem", needs=Needs.EMBEDDING | Needs.LAYERS):
 
     @property
     def _formula(self) -> _Formula:
-        chosen = {name: getattr(self, name) for name in ("weight", "cap", "reduction")}
+        chosen = {name: getattr(self, name) for name in ("weight", "cap", "reduction", "normalise")}
         return FORMULAS[self.formula]._replace(**{name: value for name, value in chosen.items() if value is not None})
 
     def layers_wanted(self) -> Layers:
@@ -102,7 +108,7 @@ class Sem(Detector, name="sem", needs=Needs.EMBEDDING | Needs.LAYERS):
         levels, name = features.levels, "embedding" if self.layer is None else str(self.layer)
         if name not in levels:
             raise OodscopeError(f"`sem` reads the layer `{name}`, but the features have only {listing(levels)}.")
-        return levels[name]
+        return unit_rows(levels[name]) if self._formula.normalise else levels[name]
 
     def _style(self, features: Features | Supplied) -> Tensor:
         rows = features.style

@@ -158,8 +158,8 @@ def _built(architecture: Network, data: Rows, classes: tuple[str, ...], preproce
     """Without other preprocessing, each channel or column is standardised."""
     if not isinstance(data.example, Tensor) or not data.example.is_floating_point():
         raise OodscopeError(
-            f"`{architecture.name}` takes images or float rows. For texts or sounds, train your own module, or let "
-            "`fit` fit a classifier on a pretrained encoder."
+            f"`{architecture.name}` takes image files or float tensors, such as pixels over 255. For texts or sounds, "
+            "train your own module, or let `fit` fit a classifier on a pretrained encoder."
         )
     if len(classes) < 2:
         raise OodscopeError("The training data has a single class. Give at least two.")

@@ -33,10 +33,11 @@ class Mixture(NamedTuple):
 def fit_mixture(rows: Tensor, components: int, mean_square: Tensor, shared: bool = True) -> Mixture:
     """`rows` are centred float64; `mean_square` is each column's size before centring.
 
-    The result is the same every time. A component that no row belongs to is dropped.
+    The result is the same every time, in any order of the rows. A component that no row belongs to is dropped.
     """
     random = torch.Generator().manual_seed(0)
-    sample = rows[torch.randperm(len(rows), generator=random)[: max(TRIAL_ROWS, 20 * components)]]
+    by_length = torch.linalg.vector_norm(rows, dim=1).argsort()
+    sample = rows[by_length[torch.randperm(len(rows), generator=random)[: max(TRIAL_ROWS, 20 * components)]]]
     trials = [_shared(sample, _k_means(sample, components, random), mean_square) for _ in range(TRIALS)]
     best = max(trials, key=lambda trial: trial[0])[1]
     shares = _shared_log_joint(rows, best).softmax(dim=0)

@@ -2,22 +2,21 @@
 
 import hashlib
 import math
-from collections.abc import Iterable, Iterator, Sequence, Sized
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, Subset, TensorDataset
+from torch.utils.data import DataLoader, DistributedSampler, Subset, TensorDataset
 
 from oodscope import progress
 from oodscope.arrays import Array, finite_rows
 from oodscope.data.batches import Batch, Inputs, Reading, Source
 from oodscope.data.hashing import row_hashes
 from oodscope.data.items import Items
-from oodscope.data.opening import open_data
-from oodscope.data.tables.formats import is_table_object
+from oodscope.data.opening import is_dataset, open_data
 from oodscope.errors import OodscopeError
 from oodscope.features import Features
 from oodscope.models.observing import Observation, first_batch
@@ -129,8 +128,7 @@ def read_rows(data: Any, source: Source, reading: Reading, what: str) -> Rows:
     example = _inputs_of(first_batch(source, what))
     if isinstance(data, TensorDataset) or (isinstance(data, tuple) and isinstance(data[0], Tensor | np.ndarray)):
         source = open_data(data, replace(reading, batch_size=WHOLE))  # as one batch, it need not be copied
-    indexed = isinstance(data, Dataset) and isinstance(data, Sized) and not is_table_object(data)
-    kept = not isinstance(data, DataLoader) and (not indexed or isinstance(data, TensorDataset | IterableDataset))
+    kept = not isinstance(data, DataLoader) and (isinstance(data, TensorDataset) or not is_dataset(data))
     parts, labels, count, size = [], [], 0, 0
     for batch in _valid(progress.track(source.batches, f"Reading the {what}", source.rows), what):
         labels.append(batch.labels)

@@ -19,7 +19,7 @@ from oodscope.studies.benchmarks.problem import KNOWN, Problem
 from oodscope.studies.benchmarks.scoring import Bench, Run, Scores
 from oodscope.studies.lab import Lab
 
-TUNED = "sem, fine-tuned"
+RELEASED, TUNED = "released sem", "released sem, fine-tuned"
 METHOD = "flattened top"
 SPACES = (METHOD, "top statistics", "flattened low", "low statistics")
 SECOND_TERMS = ("none", *SPACES)
@@ -34,7 +34,8 @@ FITTING_ROWS, PICTURED_ROWS = 10_000, 150
 
 
 def sem(problem: Problem, **options: Any) -> Detector:
-    return detector("sem", **{"layer": problem.top_layer} | options)
+    """By default with the released formula, which the paper's figures come from."""
+    return detector("sem", **{"layer": problem.top_layer, "formula": "released"} | options)
 
 
 def bench(lab: Lab, problem: Problem, model: TrainedModel) -> Bench:
@@ -54,8 +55,8 @@ def component_counts(tuned: Bench) -> dict[str, Scores]:
 
 
 def feature_spaces(tuned: Bench) -> dict[str, Scores]:
-    """The default formula with each space as its first term and each, or none, as its second."""
-    formula = FORMULAS["capped"]
+    """SEM with each space as its first term and each, or none, as its second."""
+    formula = FORMULAS["released"]
     train = _spaces(tuned.model, tuned.problem.train[0][:FITTING_ROWS])
     tests = {name: _spaces(tuned.model, _images(data)) for name, data in tuned.tests.items()}
     first, second = {}, {}

@@ -14,14 +14,14 @@ from oodscope.studies.benchmarks.running import measure
 from oodscope.studies.benchmarks.scoring import Run, Scores
 from oodscope.studies.lab import Lab
 from oodscope.studies.papers import _full_spectrum_ablations as ablations
-from oodscope.studies.papers._full_spectrum_ablations import TUNED
+from oodscope.studies.papers._full_spectrum_ablations import RELEASED, TUNED
 from oodscope.studies.papers._full_spectrum_claims import BASELINES, PAPER_POOL, Results, auroc, claims
 from oodscope.studies.report import Report, spread
 
 SEEDS = {"digits": 3, "objects": 1, "covid": 3}
 SUMMARY = (
     "MSP, ODIN, energy and last-layer Mahalanobis on plainly trained networks, against SEM after "
-    "source-awareness fine-tuning, as in the paper."
+    "source-awareness fine-tuning. The claims are judged on the formula of the authors' released code."
 )
 POOL_NOTE = (
     "AUROC in percent. In the equal pool MNIST, USPS and SVHN weigh the same; in the paper's they weigh as their "
@@ -56,8 +56,10 @@ def run(lab: Lab) -> Report:
 
 def _both(lab: Lab, problem: Problem, seed: int) -> Run:
     """The baselines on the plain network, and SEM on both that and the fine-tuned one."""
-    plain = measure(lab, problem, {name: detector(name) for name in (*BASELINES, "style", "sem")}, "plain", [], seed)
-    tuned = measure(lab, problem, {TUNED: detector("sem")}, "source-awareness", [recipe("source-awareness")], seed)
+    chosen = {name: detector(name) for name in (*BASELINES, "style", "sem")} | {RELEASED: ablations.sem(problem)}
+    plain = measure(lab, problem, chosen, "plain", [], seed)
+    chosen = {"sem, fine-tuned": detector("sem"), TUNED: ablations.sem(problem)}
+    tuned = measure(lab, problem, chosen, "source-awareness", [recipe("source-awareness")], seed)
     accuracy = plain.accuracy | {f"{name}, fine-tuned": share for name, share in tuned.accuracy.items()}
     return replace(plain, recipe="all methods", scores=plain.scores | tuned.scores, accuracy=accuracy)
 
@@ -67,16 +69,16 @@ def _ablations(lab: Lab, problem: Problem, whole: Run) -> Mapping[str, dict[str,
     tuned = ablations.bench(lab, problem, problem.model_for(lab, [recipe("source-awareness")], whole.seed))
     variants = {
         "weight 0": ablations.sem(problem, weight=0),
-        "released formula": ablations.sem(problem, formula="released"),
         "weight 1, capped": ablations.sem(problem, weight=1),
         "paper's formula": ablations.sem(problem, formula="paper"),
+        "default formula": ablations.sem(problem, formula="capped"),
     }
-    steps = plain.scores({"plain network, 84-wide embedding": detector("sem")})
-    steps |= {"plain network, 120-wide layer": whole.scores["sem"], "fine-tuned": whole.scores[TUNED]}
+    steps = plain.scores({"plain network, 84-wide embedding": ablations.sem(problem, layer=None)})
+    steps |= {"plain network, 120-wide layer": whole.scores[RELEASED], "fine-tuned": whole.scores[TUNED]}
     return {
         "Layer, fine-tuning and formula": steps | tuned.scores(variants),
         "Feature spaces": ablations.feature_spaces(tuned),
-        "Loss terms": {"no fine-tuning": whole.scores["sem"]} | ablations.loss_terms(lab, problem, whole.seed),
+        "Loss terms": {"no fine-tuning": whole.scores[RELEASED]} | ablations.loss_terms(lab, problem, whole.seed),
         "Components": ablations.component_counts(tuned),
     }
 
