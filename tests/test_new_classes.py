@@ -115,6 +115,14 @@ def test_bad_classes_are_refused_and_change_nothing(name, examples, message, zoo
     assert str(zoo) == before and zoo.used.set_aside is used
 
 
+def test_a_class_that_was_named_but_had_no_rows_can_be_added():
+    guard = oodscope.fit(None, animals(200, 0, 2, seed=0), animals(200, 0, 2, seed=1), classes=NAMES[:3])
+    guard.add_class("dog", animals(10, 3, seed=2)).add_class("BEE", animals(10, 1, seed=3))
+    assert guard.classes == tuple(NAMES[:4])
+    assert guard.check(animals(4, 0, 1, 2, 3, seed=4)).label.tolist() == list(NAMES[:4])
+    assert "bee: covered" in str(guard.recalibrate((animals(20, 1, seed=5)[0], np.ones(20))))
+
+
 def test_a_guard_without_labels_or_without_an_embedding():
     train, holdout = (animals(200, 0, 1, seed=seed)[0] for seed in (0, 1))
     guard = oodscope.fit(None, train, holdout).add_class("dog", animals(10, 3, seed=2)[0])

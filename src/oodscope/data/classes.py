@@ -72,7 +72,7 @@ class Classes:
         return self.followed_by(filter(None, _texts(new)))
 
     def followed_by(self, names: Iterable[str]) -> "Classes":
-        return replace(self, names=(*self.names, *names))
+        return replace(self, names=(*self.names, *(name for name in names if name not in self.names)))
 
 
 def choose_classes(

@@ -39,7 +39,7 @@ class Supplied(Protocol):
     def levels(self) -> dict[str, Tensor]: ...
 
 
-def fitted(*, init: bool = False) -> Any:
+def fitted(*, init: Literal[False] = False) -> Any:
     """Declare a tensor that `_fit` sets. It is saved, loaded and moved with the detector."""
     return dataclasses.field(init=init, repr=False, default=None, metadata={"fitted": True})
 

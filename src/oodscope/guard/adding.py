@@ -15,13 +15,13 @@ from oodscope.models.observing import Observation
 
 
 def checked_name(name: object, classes: Classes, additions: Additions) -> str:
-    """The name, or its spelling in the guard if the class was added before."""
+    """The name, or the guard's spelling of it: a class may have been added before, or named but given no rows."""
     text = str(name).strip()
     if name is None or not text:
         raise OodscopeError("A new class needs a name. Give one that is not empty.")
     every = classes.followed_by(additions.names)
     index = int(every.find(np.array([text]))[0])
-    if 0 <= index < len(classes.names):
+    if 0 <= index < len(classes.names) and index in additions.trained_labels:
         raise OodscopeError(
             f"`{text}` already means the classifier's class `{classes.names[index]}`. Choose another name."
         )
@@ -75,7 +75,7 @@ def apart_by_class(
     """A holdout's rows of the classifier's own classes, and those of each added class that did not fit it."""
     if rows.labels is None or not added:
         return rows, {}
-    indices = classes.followed_by(added).find(rows.labels) - len(classes.names)
-    fresh = ~np.isin(rows.hashes, used.set_aside)
-    own = {added[index]: rows.where(fresh & (indices == index)) for index in np.unique(indices[fresh & (indices >= 0)])}
-    return rows.where(indices < 0), own
+    every = classes.followed_by(added)
+    names, fresh = every.labels_of(every.find(rows.labels)), ~np.isin(rows.hashes, used.set_aside)
+    own = {name: rows.where(fresh & (names == name)) for name in added}
+    return rows.where(~np.isin(names, added)), {name: each for name, each in own.items() if len(each)}

@@ -24,6 +24,7 @@ from oodscope.stats.moments import Gaussians
 SHRINKAGE = 0.1  # a new class varies in directions that the old ones hardly use
 LENGTH_ALLOWANCE = math.log(2)
 USUAL_SPREAD = 0.1  # of `_departures` within a class, assumed until it has rows enough to show its own
+UNRELATED = 1.3  # near a right angle, where most other inputs lie in a wide embedding
 EXAMPLES_KEPT, HELD_KEPT = 200, 1000
 
 
@@ -63,6 +64,11 @@ class Additions:
     @property
     def names(self) -> tuple[str, ...]:
         return tuple(each.name for each in self.classes)
+
+    @property
+    def trained_labels(self) -> list[int]:
+        """The classes that the training data had rows of."""
+        return self.gaussians.labels[: self._first].tolist()
 
     @property
     def _first(self) -> int:
@@ -137,13 +143,27 @@ class Additions:
     def _references(self) -> Sequence[Reference]:
         references = []
         for place, (each, length) in enumerate(zip(self.classes, self._lengths, strict=True), start=self._first):
-            mean, count = self._means[place], self.gaussians.counts[place]
             held, examples = (self._whitened(rows.embedding) for rows in (each.held, each.examples))
-            # Each example is measured against the mean of the others, as a fresh row would be.
-            left_out = _departures(examples, (count * mean - examples) / (count - 1), length).diagonal()
-            scores = _departures(held, mean[None], length)[:, 0]
-            references.append(Reference(as_array(scores), as_array(left_out), USUAL_SPREAD))
+            scores = _departures(held, self._means[place, None], length)[:, 0]
+            left_out = _departures(*self._left_out(examples, place), length).diagonal()
+            references.append(Reference(as_array(scores), as_array(left_out), USUAL_SPREAD, UNRELATED))
         return references
+
+    def _left_out(self, examples: Tensor, place: int) -> tuple[Tensor, Tensor]:
+        """Each whitened example and its class's mean, as they would be had that example not been fitted on.
+
+        The mean moves away from it, and the covariance narrows along the line between them (Sherman–Morrison).
+        """
+        mean, count = self._means[place], self.gaussians.counts[place]
+        residuals = examples - mean
+        squares = residuals.square().sum(dim=1, keepdim=True)
+        leverage = ((1 - SHRINKAGE) * count / (count - 1) * squares / self.gaussians.rows).clamp_max(0.9)
+        stretch, line = (1 - leverage).rsqrt() - 1, unit_rows(residuals)
+        points, means = (
+            rows + stretch * (rows * line).sum(dim=1, keepdim=True) * line
+            for rows in (examples, mean - residuals / (count - 1))
+        )
+        return points, means
 
     def export(self) -> tuple[storage.Json, storage.Tensors]:
         tensors = storage.nest("gaussians", self.gaussians.export())

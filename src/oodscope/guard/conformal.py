@@ -118,6 +118,8 @@ class Reference:
     held_out: Array
     others: Array
     usual_spread: float
+    limit: float = math.inf
+    """What the prediction never lets pass, unless one of the class's own rows went further."""
 
     def p_values(self, scores: Array, promise: Promise) -> Array:
         """Conformal with enough held-out rows; until then Student's prediction, which promises nothing."""
@@ -129,7 +131,7 @@ class Reference:
         freedom = len(known) - 1 + PRIOR_ROWS
         variance = (len(known) * known.var() + PRIOR_ROWS * self.usual_spread**2) / freedom * (1 + 1 / len(known))
         p_values: Array = stdtr(freedom, (known.mean() - scores) / max(math.sqrt(variance), 1e-12))
-        return p_values
+        return np.where(scores > max(self.limit, known.max()), 0, p_values)
 
 
 class _Ranking:

@@ -202,12 +202,12 @@ class Guard:
 
     def view(self) -> View | None:
         """The model with its preprocessing, for attacks; None if the guard has none, or was opened without it."""
-        return self.attachment and self.scorer.view(self.attachment.extractor(), self.attachment.probe)
+        return None if self.attachment is None else self.scorer.view(self.attachment.extractor(), self.attachment.probe)
 
     def _observe(
         self, data: Any, model: View | None, batch_size: int | None, labels: bool, what: str, raw_only: bool = False
     ) -> Iterator[Observation]:
-        extractor = model and model.extractor
+        extractor = None if model is None else model.extractor
         reading = Reading(batch_size, labels=labels, classes=self.classes, columns=self.columns)
         if self.attachment is not None and extractor is not None:
             reading = replace(reading, model_device=extractor.device.type, kind=extractor.adapter.kind)

@@ -116,7 +116,7 @@ class Tuning:
 
     def _sampled(self, source: Source, holdout: Holdout, model: View | None) -> Holdout:
         sampler, reruns = Sampler(AGAINST_NEGATIVES.most), isinstance(self.detector, ModelDetector)
-        seen = observe(model and model.extractor, source, "Reading the outliers", raw_only=reruns)
+        seen = observe(None if model is None else model.extractor, source, "Reading the outliers", raw_only=reruns)
         for batch in Holdout.batches(seen, reruns, "outliers"):
             sampler.update(batch)
         outliers = sampler.finish()

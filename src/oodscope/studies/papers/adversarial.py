@@ -34,7 +34,7 @@ SETTINGS = {
     "unknown": "Tuned on FGSM alone",
     "matched": "Tuned on the attack itself, with noise as large as the attack",
 }
-PUBLISHED = {  # for ResNet-34, in the order of `TITLES`
+PUBLISHED: dict[str, dict[str, tuple[float | None, ...]]] = {  # for ResNet-34, in the order of `TITLES`
     "known": {
         "KD+PU": (81.21, 82.28, 81.07, 55.93),
         "LID": (99.69, 96.28, 88.51, 82.23),
@@ -168,7 +168,8 @@ def _report(lab: Lab, results: Results, strength: dict[str, dict[str, list[float
     claims = [
         higher_auroc(
             f"Mahalanobis beats {rival} on {title}" + (", tuned on FGSM" if setting == "unknown" else ""),
-            *(results[setting, detector, attack] for detector in (FULL, rival)),
+            results[setting, FULL, attack],
+            results[setting, rival, attack],
             f"{published[FULL][place]:.2f} against {published[rival][place]:.2f}",
         )
         for setting, published in PUBLISHED.items()
