@@ -94,6 +94,12 @@ def test_it_attaches_to_any_frozen_classifier(shape, change):
     assert oodscope.evaluate_scores(guard.check(known).score, guard.check(speckled).score).auroc > 0.95
 
 
+def test_inputs_on_the_wrong_scale_are_novel(model, digits):
+    guard = oodscope.fit(model, digits["train"], digits["holdout"], "abnormality")
+    for factor in (255, 1e6, -100):
+        assert (guard.check(digits["test"][0] * factor).verdict == "novel").all()
+
+
 @pytest.mark.parametrize(
     ("inputs", "options", "message"),
     [

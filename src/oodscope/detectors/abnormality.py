@@ -21,6 +21,7 @@ from oodscope.training.perceptron import fit_perceptron, perceptron
 from oodscope.training.settings import Settings
 
 DECODER, HEAD, RATE = (128, 256, 256), (512, 128), 1e-3
+CODE_LIMIT = 4  # deviations
 CODE_WEIGHT = 0.25  # so that the head leans on the errors, which carry over better to what it has not seen
 MOST_CELLS = 3072  # a 32×32 colour image; larger inputs are averaged down to about this
 SAMPLE_VALUES, FEWEST_ROWS, MOST_ROWS = 2**26, 20, 12_000
@@ -82,9 +83,11 @@ class Abnormality(ModelDetector, name="abnormality", needs=Needs.LOGITS | Needs.
         # A unit that is nearly dead on ordinary inputs must not swamp the others when it wakes.
         self.scaling = torch.stack([mean, deviation.clamp_min(deviation.mean() / 4 + 1e-12)])
         self.typical = targets.mean(dim=0)
-        targets = (targets - self.typical).flatten(1)
-        self.variance = targets.square().mean().clamp_min(1e-8)
-        codes, targets = (codes - mean) / self.scaling[1], targets / self.variance.sqrt()
+        by_cell = targets.var(dim=0)
+        overall = by_cell.mean().clamp_min(1e-8)
+        # Pixels share a unit, but each column of a flat row may have its own.
+        self.variance = by_cell.where(by_cell > 1e-14, overall) if batches[0].ndim == 2 else overall
+        codes, targets = self._codes(codes), ((targets - self.typical) / self.variance.sqrt()).flatten(1)
         settings = Settings(2 * self.epochs, rate=RATE, seed=self.seed)
         self.decoder = fit_perceptron(DECODER, codes, targets, nn.MSELoss(), settings, "Training the decoder")
 
@@ -101,18 +104,22 @@ class Abnormality(ModelDetector, name="abnormality", needs=Needs.LOGITS | Needs.
         evidence, settings = torch.cat([rows for rows, _ in parts]), Settings(self.epochs, rate=RATE, seed=self.seed)
         self.head = fit_perceptron(HEAD, evidence, targets, nn.BCEWithLogitsLoss(), settings, "Training the head")
 
+    def _codes(self, outputs: Tensor) -> Tensor:
+        """Bounded, or the huge logits of an input on the wrong scale would read as great confidence."""
+        return ((outputs.to(self.scaling) - self.scaling[0]) / self.scaling[1]).clamp(-CODE_LIMIT, CODE_LIMIT)
+
     def _evidence(self, inputs: Tensor, features: Features, model: View) -> Tensor:
         """The scaled logits and embedding, and each cell's mean squared error of rebuilding."""
-        codes = (_outputs(features).to(self.scaling) - self.scaling[0]) / self.scaling[1]
+        codes = self._codes(_outputs(features))
         change = perceptron(self.decoder, (codes.shape[1], *DECODER, self.typical.numel()), codes)
         rebuilt = self.typical + change.view(-1, *self.typical.shape) * self.variance.sqrt()
-        planes, grid = _unit_planes(inputs, model), self.typical.shape[1:]
+        planes, grid = _unit_planes(inputs, model), (self.typical.shape[1], self.typical.shape[2])
         if planes.shape[2:] == grid:
             errors = (planes - rebuilt).square()
         else:  # the spread within a cell counts too, so that fine noise is not averaged away
             mean, mean_square = (nn.functional.adaptive_avg_pool2d(each, grid) for each in (planes, planes.square()))
             errors = (mean - rebuilt).square() + (mean_square - mean.square()).clamp_min(0)
-        return torch.cat([codes * CODE_WEIGHT, (errors.flatten(1) / self.variance).log1p()], dim=1)
+        return torch.cat([codes * CODE_WEIGHT, (errors / self.variance).log1p().flatten(1)], dim=1)
 
     def _distortions_for(self, inputs: Tensor) -> list[str]:
         if not (inputs.is_floating_point() or inputs.dtype == torch.uint8) or inputs.ndim < 2:

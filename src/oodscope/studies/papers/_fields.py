@@ -48,12 +48,12 @@ def cifar(lab: Lab, classes: int) -> Problem:
     return _images(lab, f"CIFAR-{classes}", f"cifar{classes}", {"scenes": "places"}, usual_seeds=1)
 
 
-def imdb(lab: Lab) -> Problem:
+def imdb(lab: Lab, with_padding: bool) -> Problem:
     note = "a sample of IMDB's training reviews"
     train, test = (read_texts(lab.shelf, name, note) for name in ("imdb-train", "imdb-test"))
     sets = {"customer reviews": "customerreview-test", "movie reviews": "moviereview-test"}
     novel = {title: read_texts(lab.shelf, name)[0] for title, name in sets.items()}
-    return _texts(lab, "IMDB", train, test, novel)
+    return _texts(lab, "IMDB" if with_padding else "IMDB, padding masked", train, test, novel, with_padding)
 
 
 def clinc(lab: Lab) -> Problem:
@@ -74,7 +74,7 @@ def spoken_digits(lab: Lab) -> Problem:
     (clips, labels), (test_clips, test_labels) = (
         read_clips(lab.shelf, name, "spoken digits, for TIMIT") for name in ("fsdd-train", "fsdd-test")
     )
-    words, _ = read_clips(lab.shelf, "asteriskwords-test", "English words, for the paper's Chinese speech")
+    words, _ = read_clips(lab.shelf, "asteriskwords-test")
     sounds, _ = read_clips(lab.shelf, "esc10-test", "ESC-10, for Aurora-2's noises")
     sets = {
         "digits in environmental noise": mixed(test_clips, sounds),
@@ -112,7 +112,12 @@ def _images(lab: Lab, name: str, task_name: str, sets: Mapping[str, str], usual_
 
 
 def _texts(
-    lab: Lab, name: str, train: tuple[Array, Array], test: tuple[Array, Array], novel: Mapping[str, Array]
+    lab: Lab,
+    name: str,
+    train: tuple[Array, Array],
+    test: tuple[Array, Array],
+    novel: Mapping[str, Array],
+    with_padding: bool = False,
 ) -> Problem:
     vocabulary, classes = Vocabulary(train[0]), np.unique(train[1])
     split = _split(
@@ -121,7 +126,7 @@ def _texts(
 
     def trained(seed: int) -> nn.Module:
         with own_randomness(seed):
-            model = averaged_words(len(vocabulary), len(classes))
+            model = averaged_words(len(vocabulary), len(classes), with_padding)
         return lab.train(model, split.train, epochs=8, rate=0.01, batch_size=64, seed=seed)
 
     return Problem(

@@ -42,7 +42,7 @@ def mixed(clips: Sequence[Tensor], noises: Sequence[Tensor], voices: int = 1) ->
     random = np.random.default_rng(0)
 
     def noise(length: int) -> Tensor:
-        drawn = _levelled(noises[random.integers(len(noises))])
+        drawn = _levelled(noises[int(random.integers(len(noises)))])
         return drawn[(torch.arange(length) + int(random.integers(len(drawn)))) % len(drawn)]
 
     return [

@@ -17,7 +17,7 @@ from oodscope.studies.shelf import Shelf
 
 WORD = re.compile(r"\w+")
 PADDING, UNKNOWN = 0, 1
-MOST_WORDS, LONGEST_TEXT = 20_000, 400
+MOST_WORDS, LONGEST_TEXT, WIDTH = 20_000, 400, 50
 
 
 def read_texts(shelf: Shelf, name: str, substitute: str = "") -> tuple[Array, Array]:
@@ -53,11 +53,14 @@ class Vocabulary:
         return torch.from_numpy(numbers)
 
 
-def averaged_words(words: int, classes: int, width: int = 50) -> nn.Module:
-    """A linear layer over the mean of word vectors, which are learned from scratch."""
-    vectors = nn.EmbeddingBag(words, width, mode="mean", padding_idx=PADDING)
+def averaged_words(words: int, classes: int, with_padding: bool) -> nn.Module:
+    """A linear layer over the mean of word vectors, which are learned from scratch.
+
+    `with_padding` counts the padding in the mean, as the authors' code does. A short text then gets small logits.
+    """
+    vectors = nn.EmbeddingBag(words, WIDTH, mode="mean", padding_idx=None if with_padding else PADDING)
     nn.init.normal_(vectors.weight, std=0.01)  # a rare word then says little, rather than something random
-    return nn.Sequential(vectors, nn.Linear(width, classes))
+    return nn.Sequential(vectors, nn.Linear(WIDTH, classes))
 
 
 def _words(text: str) -> list[str]:

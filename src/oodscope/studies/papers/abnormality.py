@@ -32,7 +32,8 @@ def run(lab: Lab) -> Report:
     results = {problem.name: _compare(lab, problem) for problem in problems}
     note = (
         f"{ATTACHED}: the default detector on the plainly trained, frozen classifier that MSP is read from. "
-        f"{JOINT}: as in the paper, on a classifier trained together with a decoder, with the paper's distortions."
+        f"{JOINT}: as in the paper, on a classifier trained together with a decoder, with the paper's distortions; "
+        "for speech these are imitated on the spectrogram."
     )
     return Report(
         "The abnormality module",
@@ -92,7 +93,11 @@ def _table(problem: str, results: Results) -> Table:
 def _claim(problem: str, results: Results, method: str) -> Claim:
     before, after = (_mean_over_sets(results[each], "auroc") for each in (BASELINE, method))
     margin = np.hypot(*(_mean_over_sets(results[each], "margin").max() for each in (BASELINE, method)))
-    how = "trained as in the paper" if method == JOINT else "attached to a plain classifier"
+    how = (
+        f"trained jointly, against {PAPER_DISTORTIONS[problem]}"
+        if method == JOINT
+        else "attached to a plain classifier"
+    )
     return Claim(
         f"The module, {how}, beats MSP: {problem}",
         f"mean AUROC {spread(before)} → {spread(after)}",

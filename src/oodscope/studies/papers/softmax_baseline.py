@@ -35,7 +35,8 @@ CUT_DRAWS, CUT_ROWS, ASSURANCE = 1000, 2000, 0.95
 
 def run(lab: Lab) -> Report:
     problems = [_fields.mnist(lab), *(_fields.cifar(lab, classes) for classes in CIFAR_CLASSES[lab.preset])]
-    problems += [_fields.imdb(lab), _fields.clinc(lab), _fields.spoken_digits(lab)]
+    problems += [_fields.imdb(lab, with_padding) for with_padding in (True, False)]
+    problems += [_fields.clinc(lab), _fields.spoken_digits(lab)]
     mistakes: dict[str, list[Figures]] = {}
     novelty: dict[str, list[Figures]] = {}
     cuts: dict[str, Figures] = {}
@@ -46,7 +47,8 @@ def run(lab: Lab) -> Report:
             mistakes.setdefault(problem.name, []).append(own)
             for name, figures in by_set.items():
                 novelty.setdefault(f"{problem.name} / {name}", []).append(figures)
-        cuts[problem.name] = _repeated_cuts(lab, models[0], problem)
+        if problem.name in CUT_RATES:
+            cuts[problem.name] = _repeated_cuts(lab, models[0], problem)
     return Report(
         "The softmax baseline",
         "Does the largest softmax probability (MSP) show which answers are wrong, and which inputs are novel?",
