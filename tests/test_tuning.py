@@ -79,10 +79,11 @@ def test_kernel_density_is_of_the_predicted_class_or_of_all_if_that_is_never_pre
 def test_pre_processing_steps_down_each_layers_own_distance():
     model = nn.Sequential(nn.Linear(6, 5), nn.Tanh(), nn.Linear(5, 4), nn.Tanh(), nn.Linear(4, 2)).double()
     train, holdout, rows = (torch.randn(count, 6).double() for count in (500, 60, 20))
-    detector = oodscope.detector("mahalanobis-full", step=0.03)
+    detector = oodscope.detector("mahalanobis-full", step=0.03, lengths="both")
     guard = oodscope.fit(model, train, holdout, detector, preprocess=lambda x: -2 * x)
     labels, expected = model(-2 * train).argmax(dim=1), []
-    for layer in (model[:2], model[:4]):
+    unit = nn.functional.normalize
+    for layer in (model[:2], lambda x: unit(model[:2](x)), model[:4], lambda x: unit(model[:4](x))):
         start, fitted_on = rows.clone().requires_grad_(), layer(-2 * train).detach()
         (gradient,) = torch.autograd.grad(distances(fitted_on, labels, layer(-2 * start)).sum(), start)
         expected.append(distances(fitted_on, labels, layer(-2 * (rows - 0.03 * gradient.sign()))).detach())

@@ -29,6 +29,7 @@ class KernelDensity(Weighted, name="kd-pu", needs=Needs.LOGITS | Needs.EMBEDDING
     """The class predicted for each."""
 
     def _check_options(self) -> None:
+        super()._check_options()
         self._require_number("bandwidth", 1e-3, 1e3)
 
     def requests(self, available: Needs) -> list[Request]:

@@ -1,12 +1,12 @@
 """Distance to the nearest class Gaussian (Lee et al. 2018, arXiv:1807.03888)."""
 
-from typing import ClassVar
+from typing import ClassVar, cast
 
 from torch import Tensor
 
 from oodscope.arrays import full_precision, unit_rows
 from oodscope.detectors.base import Detector, Supplied, fitted
-from oodscope.features import Needs
+from oodscope.features import Features, Needs
 from oodscope.stats.moments import Gaussians
 from oodscope.stats.products import product
 from oodscope.stats.summary import MomentsOf, Request, Summary
@@ -59,12 +59,16 @@ class Mahalanobis(Detector, name="mahalanobis", needs=Needs.EMBEDDING):
     @full_precision()
     def distances(self, rows: Tensor) -> Tensor:
         """The score of bare rows."""
-        return self._nearest(product(rows - self.centre, self.whitening))
+        return self._score(cast(Supplied, Features(rows)))
 
     @full_precision()
     def away(self, rows: Tensor) -> Tensor:
         """The direction in which that grows fastest, at unit length so that half precision can carry it."""
-        return -unit_rows(self._to_nearest(product(rows - self.centre, self.whitening)) @ self.whitening.T)
+        features = Features(rows)
+        gradient = -self._to_nearest(self._whitened(cast(Supplied, features))) @ self.whitening.T
+        if self.normalised:  # a row's length then makes no difference
+            gradient -= features.unit_embedding * (gradient * features.unit_embedding).sum(dim=1, keepdim=True)
+        return unit_rows(gradient)
 
     def _score(self, features: Supplied) -> Tensor:
         return self._nearest(self._whitened(features))

@@ -1,6 +1,7 @@
 """The Mahalanobis distance at several layers, and with input pre-processing (Lee et al. 2018, arXiv:1807.03888)."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import product
 from typing import ClassVar, cast
 
 import torch
@@ -8,43 +9,55 @@ from torch import Tensor
 
 from oodscope.arrays import full_precision
 from oodscope.detectors.base import ModelDetector, Negatives, Supplied
-from oodscope.detectors.mahalanobis import Mahalanobis
+from oodscope.detectors.mahalanobis import Mahalanobis, MahalanobisPlusPlus
 from oodscope.detectors.weighted import Layered, Weighted
 from oodscope.features import Features, Needs
 from oodscope.models.view import View, input_gradient, tracking
+from oodscope.options import choice
 from oodscope.stats.summary import LevelMoments, MomentsOf, Request, SampleOf, Summary
 from oodscope.stats.weighing import Weighing
 
 STEPS = (0, 0.0005, 0.001, 0.0014, 0.002, 0.005, 0.01)  # shares of the inputs' range
+KINDS = {"raw": [Mahalanobis], "unit": [MahalanobisPlusPlus], "both": [Mahalanobis, MahalanobisPlusPlus]}
 
 
-class MahalanobisEnsemble(Layered, Weighted, name="mahalanobis-ensemble"):
-    """A weighted sum of `mahalanobis` at each stage of the model (Lee et al. 2018)."""
+class _Options(Layered):
+    lengths: str = "raw"
+    """Of each layer's rows: "raw", as in the paper; "unit", as in `mahalanobis++`; or "both", as two signals."""
+    signed: bool = False
+    """The paper lets weights be negative. An input far out at such a layer then passes as ordinary."""
 
-    # The paper lets weights be negative. An input far out at such a layer would then pass as ordinary.
-    signed: ClassVar[bool] = False
+    def _check_options(self) -> None:
+        super()._check_options()
+        choice(self.lengths, f"`lengths` of `{self.name}`", KINDS)
+        choice(self.signed, f"`signed` of `{self.name}`", (True, False))
 
     def requests(self, available: Needs) -> list[Request]:
-        return [LevelMoments(), SampleOf()]
+        return [*(LevelMoments(kind.normalised) for kind in KINDS[self.lengths]), SampleOf()]
+
+
+class MahalanobisEnsemble(_Options, Weighted, name="mahalanobis-ensemble"):
+    """A weighted sum of `mahalanobis` at each stage of the model (Lee et al. 2018)."""
 
     def _fit(self, summary: Summary) -> None:
-        self.members = [
-            Mahalanobis().learn(Summary(summary.rows, Features(rows), {MomentsOf(): summary.levels[name]}, {}))
-            for name, rows in summary.example.levels.items()
-        ]
+        self.members = []
+        for (level, rows), kind in product(summary.example.levels.items(), KINDS[self.lengths]):
+            gaussians = {MomentsOf(kind.normalised): summary.gaussians[MomentsOf(kind.normalised, level)]}
+            self.members.append(kind().learn(Summary(summary.rows, Features(rows), gaussians, {})))
         self._weigh_equally(summary)
 
-    @property
-    def by_level(self) -> list[Mahalanobis]:
-        return cast(list[Mahalanobis], self.members)
+    def paired_with(self, levels: Iterable[str]) -> list[tuple[str, Mahalanobis]]:
+        """Each member, after the name of the level that it reads."""
+        names = (level for level in levels for _ in KINDS[self.lengths])
+        return list(zip(names, cast(list[Mahalanobis], self.members), strict=True))
 
     def _signals(self, features: Supplied) -> Tensor:
-        pairs = zip(self.by_level, features.levels.values(), strict=True)
-        return torch.stack([member.distances(rows) for member, rows in pairs], dim=1)
+        levels = features.levels
+        return torch.stack([member.distances(levels[name]) for name, member in self.paired_with(levels)], dim=1)
 
 
 class FullMahalanobis(
-    Layered, ModelDetector, name="mahalanobis-full", needs=Needs.EMBEDDING | Needs.LAYERS | Needs.GRADIENTS
+    _Options, ModelDetector, name="mahalanobis-full", needs=Needs.EMBEDDING | Needs.LAYERS | Needs.GRADIENTS
 ):
     """`mahalanobis-ensemble`, after a step towards the nearest class at each layer (Lee et al. 2018)."""
 
@@ -57,11 +70,10 @@ class FullMahalanobis(
         super()._check_options()
         self._require_number("step", 0, 1e6)
 
-    def requests(self, available: Needs) -> list[Request]:
-        return MahalanobisEnsemble().requests(available)
-
     def _fit(self, summary: Summary) -> None:
-        self.members = [MahalanobisEnsemble(layers=self.layers).learn(summary)]
+        self.members = [
+            MahalanobisEnsemble(layers=self.layers, lengths=self.lengths, signed=self.signed).learn(summary)
+        ]
 
     @property
     def _ensemble(self) -> MahalanobisEnsemble:
@@ -73,7 +85,7 @@ class FullMahalanobis(
             torch.cat([self._distances(batch, model, steps) for batch in batches], dim=1)
             for batches in (ordinary, negatives)
         )
-        weighings = [Weighing.against(*pair, self._ensemble.signed) for pair in zip(known, novel, strict=True)]
+        weighings = [Weighing.against(*pair, self.signed) for pair in zip(known, novel, strict=True)]
         weighing, self.step = min(zip(weighings, steps, strict=True), key=lambda each: each[0].loss)
         self._ensemble.adopt(weighing, known)
 
@@ -85,18 +97,13 @@ class FullMahalanobis(
             return self._ensemble.weighed(distances)
 
     def _distances(self, inputs: Tensor, model: View, steps: Sequence[float]) -> Tensor:
-        """Steps × inputs × layers. One pass serves every layer's gradient, and each later pass stops at its layer."""
-        members = dict(zip(model.level_names, self._ensemble.by_level, strict=True))
+        """Steps × inputs × members. One pass serves every gradient, and each later pass stops at its layer."""
+        members, columns = self._ensemble.paired_with(model.level_names), []
         with tracking(inputs) as start:
-            levels = model.levels(start, *members)
-            uphill = {
-                name: input_gradient(rows, members[name].away(rows.detach()), start, again=True).sign()
-                for name, rows in levels.items()
-            }
-
-        def distances(name: str, step: float) -> Tensor:
-            rows = model.levels(inputs - step * uphill[name], name)[name] if step else levels[name].detach()
-            return members[name].distances(rows)
-
+            levels = model.levels(start, *model.level_names)
+            uphill = [input_gradient(levels[n], member.away(levels[n]), start, again=True) for n, member in members]
         with torch.no_grad():
-            return torch.stack([torch.stack([distances(name, step) for name in members], dim=1) for step in steps])
+            for (name, member), gradient in zip(members, uphill, strict=True):
+                moved = (model.levels(inputs - step * gradient.sign(), name) if step else levels for step in steps)
+                columns.append(torch.stack([member.distances(found[name]) for found in moved]))
+        return torch.stack(columns, dim=2)

@@ -11,6 +11,7 @@ from oodscope.detectors.base import Detector, Negatives, Supplied, fitted
 from oodscope.errors import OodscopeError
 from oodscope.features import Features, Needs
 from oodscope.models.layers import Layers, as_text
+from oodscope.options import choice
 from oodscope.stats.summary import SampleOf, Summary
 from oodscope.stats.weighing import Weighing
 
@@ -21,11 +22,16 @@ class Weighted(Detector):
     """A weighted sum of `_signals`: an equal one once fitted, and a logistic regression's once tuned."""
 
     negatives: ClassVar[Negatives] = "required"
-    signed: ClassVar[bool] = True
+
+    signed: bool = True
     """Whether a weight may be negative."""
 
     centres: Tensor = fitted()
     weights: Tensor = fitted()
+
+    def _check_options(self) -> None:
+        super()._check_options()
+        choice(self.signed, f"`signed` of `{self.name}`", (True, False))
 
     def _signals(self, features: Supplied) -> Tensor:
         """One row of numbers an input."""
@@ -75,6 +81,7 @@ class Layered(Detector, needs=Needs.EMBEDDING | Needs.LAYERS):
     """Which inner layers a guard taps: "stages", "late", "none", or module names."""
 
     def _check_options(self) -> None:
+        super()._check_options()
         self.layers = as_text(self.layers)
 
     def layers_wanted(self) -> Layers:

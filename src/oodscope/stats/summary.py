@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -19,9 +19,10 @@ FEWEST_ROWS = 4096  # shorter batches wait for more, so that products run at ful
 
 @dataclass(frozen=True)
 class MomentsOf:
-    """A request for the class Gaussians of the embedding."""
+    """A request for the class Gaussians of the embedding, or of another of `Features.levels`."""
 
     normalised: bool = False
+    level: str = "embedding"
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,9 @@ class SampleOf:
 
 @dataclass(frozen=True)
 class LevelMoments:
-    """A request for the class Gaussians of each of `Features.levels`."""
+    """A request for the `MomentsOf` every level."""
+
+    normalised: bool = False
 
 
 Request = MomentsOf | SampleOf | LevelMoments
@@ -47,7 +50,6 @@ class Summary:
     """One row, which shows the parts, widths, type, device and head."""
     gaussians: dict[MomentsOf, Gaussians]
     samples: dict[SampleOf, Features]
-    levels: dict[str, Gaussians] = field(default_factory=dict)
 
 
 class Summariser:
@@ -55,9 +57,7 @@ class Summariser:
 
     def __init__(self, requests: Iterable[Request], seed: int = 0) -> None:
         self._requests = set(requests)
-        if LevelMoments() in self._requests:
-            self._requests.add(MomentsOf())
-        self._moments: dict[MomentsOf | str, ClassMoments] = {}  # by request, or by the name of an inner layer
+        self._moments: dict[MomentsOf, ClassMoments] = {}
         self._reservoirs = {r: Reservoir(r.size, seed) for r in self._requests if isinstance(r, SampleOf)}
         self._example: Features | None = None
         self._waiting: list[Features] = []
@@ -93,24 +93,22 @@ class Summariser:
         if self._example is None:
             raise OodscopeError("The training data is empty. Give at least one row.")
         self._flush()
-        found = {key: moments.finish() for key, moments in self._moments.items()}
-        gaussians = {key: each for key, each in found.items() if isinstance(key, MomentsOf)}
-        names = self._example.levels if LevelMoments() in self._requests else {}
-        levels = {name: found[MomentsOf() if name == "embedding" else name] for name in names}
+        gaussians = {request: moments.finish() for request, moments in self._moments.items()}
         samples = {request: reservoir.finish() for request, reservoir in self._reservoirs.items()}
-        return Summary(self._rows, self._example, gaussians, samples, levels)
+        return Summary(self._rows, self._example, gaussians, samples)
 
     def _admit(self, features: Features) -> None:
         if self._example is not None:
             self._example.require_same_parts(features)
             return
         self._example = features[:1].map(torch.clone)
-        if (embedding := features.embedding) is not None:
-            wanted = (request for request in self._requests if isinstance(request, MomentsOf))
-            self._moments = {request: ClassMoments(embedding.shape[1], embedding.device) for request in wanted}
-        if LevelMoments() in self._requests:
-            inner = ((name, rows) for name, rows in features.levels.items() if name != "embedding")
-            self._moments |= {name: ClassMoments(rows.shape[1], rows.device) for name, rows in inner}
+        levels = features.levels
+        every = (
+            MomentsOf(r.normalised, name) for r in self._requests if isinstance(r, LevelMoments) for name in levels
+        )
+        for request in {*self._requests, *every}:
+            if isinstance(request, MomentsOf) and (rows := levels.get(request.level)) is not None:
+                self._moments[request] = ClassMoments(rows.shape[1], rows.device)
 
     def _flush(self) -> None:
         if self._waiting:
@@ -119,9 +117,9 @@ class Summariser:
 
     @full_precision()
     def _absorb(self, block: Features) -> None:
-        for key, moments in self._moments.items():
-            rows = block.levels[key if isinstance(key, str) else "embedding"]
-            moments.update(unit_rows(rows) if key == MomentsOf(normalised=True) else rows, classes_of(block))
+        for request, moments in self._moments.items():
+            rows = block.levels[request.level]
+            moments.update(unit_rows(rows) if request.normalised else rows, classes_of(block))
         for sample, reservoir in self._reservoirs.items():
             reservoir.update(block.only(sample.parts))
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 import oodscope
-from oodscope import progress
+from oodscope import options, progress
 from oodscope.detectors import Detector, ModelDetector, Needs
 from oodscope.detectors.base import summariser_for
 from oodscope.errors import OodscopeError
@@ -27,7 +27,13 @@ from oodscope.studies.report import Report, spread
 from oodscope.studies.shelf import Labelled
 
 FULL = "Mahalanobis"
-DETECTORS = {"KD+PU": "kd-pu", "LID": "lid", "Mahalanobis, no step": "mahalanobis-ensemble", FULL: "mahalanobis-full"}
+DETECTORS = {
+    "KD+PU": "kd-pu",
+    "LID": "lid",
+    FULL: "mahalanobis-full,signed=true",
+    "The same, no step": "mahalanobis-ensemble,signed=true",
+    "No step, with unit lengths too": "mahalanobis-ensemble,signed=true,lengths=both",
+}
 TITLES = {"fgsm": "FGSM", "bim": "BIM", "deepfool": "DeepFool", "cw": "CW"}
 SETTINGS = {
     "known": "Tuned on the attack itself",
@@ -99,8 +105,13 @@ def run(lab: Lab) -> Report:
     return _report(lab, results, strength, len(tuning[0]), len(testing[0]))
 
 
+def _detector(text: str) -> Detector:
+    name, settings = options.parse(text)
+    return oodscope.detector(name, **settings)
+
+
 def _summary(features: Features) -> Summary:
-    detectors = [oodscope.detector(name) for name in DETECTORS.values()]
+    detectors = [_detector(text) for text in DETECTORS.values()]
     summariser = summariser_for(detectors, features.parts | Needs.GRADIENTS)
     summariser.update(features)
     return summariser.finish()
@@ -125,8 +136,8 @@ def _sides(model: View, triples: list[Triples], attack: str) -> tuple[Copies, Co
     return Copies(ordinary, [*map(model.features, ordinary)]), Copies(attacked, [*map(model.features, attacked)])
 
 
-def _tuned(name: str, summary: Summary, model: View, ordinary: Copies, attacked: Copies) -> Detector:
-    detector = oodscope.detector(name).learn(summary).to(model.device)
+def _tuned(text: str, summary: Summary, model: View, ordinary: Copies, attacked: Copies) -> Detector:
+    detector = _detector(text).learn(summary).to(model.device)
     if isinstance(detector, ModelDetector):
         detector.tune_inputs(ordinary.batches, attacked.batches, model)
     else:

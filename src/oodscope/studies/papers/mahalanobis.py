@@ -25,10 +25,14 @@ METHODS: dict[str, tuple[str, dict[str, Any], str | None]] = {  # the detector, 
     "ODIN": ("odin", {}, "svhn"),
     "last layer": ("mahalanobis", {}, None),
     "pre-processing": ("mahalanobis-full", {"layers": "none"}, "svhn"),
-    "ensemble": ("mahalanobis-ensemble", {}, "svhn"),
-    "both": ("mahalanobis-full", {}, "svhn"),
+    "ensemble": ("mahalanobis-ensemble", {"signed": True}, "svhn"),
+    "both": ("mahalanobis-full", {"signed": True}, "svhn"),
     "ODIN, on FGSM": ("odin", {}, "fgsm"),
-    "both, on FGSM": ("mahalanobis-full", {}, "fgsm"),
+    "both, on FGSM": ("mahalanobis-full", {"signed": True}, "fgsm"),
+    # Beyond the paper:
+    "both, with unit lengths too": ("mahalanobis-full", {"signed": True, "lengths": "both"}, "svhn"),
+    "ensemble, unsigned, on FGSM": ("mahalanobis-ensemble", {}, "fgsm"),
+    "the same at unit length": ("mahalanobis-ensemble", {"lengths": "unit"}, "fgsm"),
 }
 CLAIMS = (  # the better method, the worse, and their published AUROCs
     ("The last layer's distance beats MSP", "last layer", "MSP", "93.92 against 89.88"),
@@ -100,7 +104,7 @@ def _tables(results: dict[str, dict[str, list[Ranking]]], tuned: dict[str, list[
         (method, *(spread([each.auroc for each in sets[name]]) for name in OTHER_SETS))
         for method, sets in results.items()
     ]
-    note = "Weights that were fitted to one kind of outlier need not suit another."
+    note = "Weights fitted to one kind of outlier need not suit another. The last three are our variants."
     return [
         Table("CIFAR-10 against SVHN", ("Method", "Tuned to", *COLUMNS.values()), steps, text_columns=2),
         Table("AUROC of the same detectors on other sets", ("Method", *OTHER_SETS.values()), others, note),
