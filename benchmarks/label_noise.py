@@ -4,8 +4,8 @@
     OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 python benchmarks/label_noise.py robust
     OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 python benchmarks/label_noise.py classes
 
-The audit's constants were chosen on other data: MNIST, CIFAR-10, SST-2, CLINC150's validation queries, and
-scikit-learn's breast cancer, wine and digits tables. The first run also encodes the texts and photographs.
+The audit's constants were chosen on other data: MNIST, CIFAR-10, Tiny ImageNet, SST-2, CLINC150's validation queries,
+and scikit-learn's breast cancer, wine and digits. The first run also encodes the texts and photographs.
 """
 
 import resource

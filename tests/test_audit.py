@@ -45,14 +45,14 @@ def spoiled(digits):
 def test_left_out_scores_are_those_of_a_refit(count, width, classes):
     labels = torch.cat([torch.arange(count - 1) % (classes - 1), torch.tensor([classes - 1])])  # one class of one row
     space = spaces.spaces_of(torch.randn(count, width) + labels[:, None])[0]
-    beliefs = spaces.Beliefs(labels[:, None], torch.ones(count, 1))
-    found = spaces.left_out([space], beliefs, classes)[0].scores(slice(None), beliefs.dense(slice(None), classes))
+    found = spaces.LeftOut(space, labels, classes).scores(slice(None))
     points = space.points.double()
+    ridges = space.scales.double() ** -2 - points.square().mean(dim=0)
     for row in range(count):
         others, members = points[torch.arange(count) != row], torch.eye(classes)[labels[torch.arange(count) != row]]
         sizes = members.sum(dim=0).double()[:, None] + spaces.PRIOR_ROWS
         means = members.double().T @ others / sizes
-        within = (others.T @ others - means.T @ (sizes * means)) / count + space.ridges[0] * torch.eye(points.shape[1])
+        within = (others.T @ others - means.T @ (sizes * means)) / count + ridges.diag()
         offsets = points[row] - means
         expected = -(offsets @ within.inverse() * offsets).sum(dim=1) / 2
         torch.testing.assert_close(found[row].double(), expected, rtol=5e-3, atol=5e-3)

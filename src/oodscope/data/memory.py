@@ -164,6 +164,8 @@ def _kind_of(single: object) -> Kind | None:
 
 
 def _first(collection: Any) -> Any:
+    if isinstance(collection, torch.Tensor) and collection.ndim:
+        collection = collection[:1]  # iterating a tensor makes a view of every row at once
     return next(iter(collection), None) if isinstance(collection, Sized) and np.iterable(collection) else None
 
 

@@ -1,8 +1,9 @@
 """The link between a guard and its model: what is saved of the model, and the checks that it is the same."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
+from oodscope.data.batches import Reading
 from oodscope.errors import OodscopeError
 from oodscope.models.adapter import Adapter
 from oodscope.models.anatomy import Anatomy
@@ -88,6 +89,13 @@ class Attachment:
                 )
             self._connection = extractor, WeightsWatch(extractor.model)
         return extractor
+
+    def reading(self, reading: Reading) -> Reading:
+        """With what the model wants of its data, if it is connected."""
+        if self._connection is None:
+            return reading
+        extractor, _ = self._connection
+        return self.probe.reading(replace(reading, model_device=extractor.device.type, kind=extractor.adapter.kind))
 
     def export(self) -> Json:
         return {

@@ -209,10 +209,7 @@ class Guard:
     ) -> Iterator[Observation]:
         extractor = None if model is None else model.extractor
         reading = Reading(batch_size, labels=labels, classes=self.classes, columns=self.columns)
-        if self.attachment is not None and extractor is not None:
-            reading = replace(reading, model_device=extractor.device.type, kind=extractor.adapter.kind)
-            reading = self.attachment.probe.reading(reading)
-        source = open_data(data, reading)
+        source = open_data(data, reading if self.attachment is None else self.attachment.reading(reading))
         if not isinstance(first_batch(source, what).inputs, Features) and extractor is None and self.attachment:
             raise OodscopeError(
                 "This guard needs its model to check raw inputs. Open it with oodscope.load(path, model), "

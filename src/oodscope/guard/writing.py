@@ -4,10 +4,12 @@ import csv
 import io
 import json
 import math
+import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import BinaryIO
 
+from oodscope import storage
 from oodscope.arrays import Array
 from oodscope.guard.cut import Cut
 from oodscope.guard.findings import Findings
@@ -17,14 +19,20 @@ FORMULA = re.compile(r"[\t\r]|\s*(?![+-]\d+(\.\d+)?\Z)[=+\-@]")
 
 
 def write_csv(batches: Iterable[Findings], stream: BinaryIO, cut: Cut | None) -> None:
-    header = [_header(cut)]
-    for found in batches:
-        text = io.StringIO()
-        rows = zip(*map(csv_cells, _columns(found, cut)), strict=True)
-        csv.writer(text).writerows([*header, *rows])
-        stream.write(text.getvalue().encode(errors="surrogateescape"))
-        stream.flush()
-        header = []
+    write_columns((dict(zip(_header(cut), _columns(found, cut), strict=True)) for found in batches), stream)
+
+
+def write_columns(batches: Iterable[Mapping[str, Array]], target: storage.PathLike | BinaryIO) -> None:
+    """Batches of named columns as CSV, in a file or a stream."""
+    if isinstance(target, str | os.PathLike):
+        with storage.replacing(target) as draft, draft.open("wb") as stream:
+            write_columns(batches, stream)
+        return
+    for index, columns in enumerate(batches):
+        text, rows = io.StringIO(), zip(*map(_csv_cells, columns.values()), strict=True)
+        csv.writer(text).writerows(rows if index else [list(columns), *rows])
+        target.write(text.getvalue().encode(errors="surrogateescape"))
+        target.flush()
 
 
 def write_json_lines(batches: Iterable[Findings], stream: BinaryIO, cut: Cut | None) -> None:
@@ -65,7 +73,7 @@ def _plain(column: Array) -> list[object]:
     return [None if value != value else value for value in values] if column.dtype.kind == "f" else values
 
 
-def csv_cells(column: Array) -> list[object]:
+def _csv_cells(column: Array) -> list[object]:
     values = column.tolist()
     if column.dtype.kind == "f":
         return ["" if math.isnan(value) else f"{value:.8g}" for value in values]

@@ -1,7 +1,7 @@
 """`RobustClassifier`: the audit's ensemble with its model, for raw inputs, and its file."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from typing import Any, BinaryIO, Self
 
 import numpy as np
@@ -13,8 +13,8 @@ from oodscope.data.opening import open_data
 from oodscope.errors import OodscopeError
 from oodscope.features import Features
 from oodscope.guard.attachment import Attachment
+from oodscope.guard.writing import write_columns
 from oodscope.label_noise.ensemble import Ensemble
-from oodscope.label_noise.writing import write_columns
 from oodscope.models.observing import Observation, first_batch, observe
 
 
@@ -83,12 +83,9 @@ class RobustClassifier:
         return classifier
 
     def _observe(self, inputs: Any, batch_size: int | None) -> Iterator[Observation]:
-        extractor = self.attachment and self.attachment.extractor()
+        extractor = None if self.attachment is None else self.attachment.extractor()
         reading = Reading(batch_size, labels=False, columns=self.columns)
-        if self.attachment is not None and extractor is not None:
-            reading = replace(reading, model_device=extractor.device.type, kind=extractor.adapter.kind)
-            reading = self.attachment.probe.reading(reading)
-        source = open_data(inputs, reading)
+        source = open_data(inputs, reading if self.attachment is None else self.attachment.reading(reading))
         stored = isinstance(first_batch(source, "data to classify").inputs, Features)
         if self.attachment is not None and extractor is None and not stored:
             raise OodscopeError(

@@ -13,8 +13,8 @@ from oodscope.arrays import Array
 from oodscope.data.batches import Source
 from oodscope.data.classes import Classes
 from oodscope.errors import listing
+from oodscope.guard.writing import write_columns
 from oodscope.label_noise.classifier import RobustClassifier
-from oodscope.label_noise.writing import write_columns
 from oodscope.options import whole_number
 from oodscope.report.tables import Table, percent
 
@@ -106,11 +106,8 @@ class Audit:
 
         rows = self.ranking[: min(whole_number(shown, "shown", 1), int((self.reason == "").sum()))]
         given, other = self._named(self.label), self._named(self.alternative)
-        captions = {
-            row: (f"labelled {given[row]}", f"looks like {other[row]}", f"suspicion {percent(self.suspicion[row])}%")
-            for row in rows.tolist()
-        }
-        headline = f"{self.flagged.sum():,} of {len(self):,} labels are probably wrong."
+        captions = {row: (given[row], f"→ {other[row]}", f"{self.suspicion[row]:.1%}") for row in rows.tolist()}
+        headline = f"Probably wrong: {self.flagged.sum():,} of {len(self):,} labels."
         write_audit_page(path, headline, self.tables(), captions, self.input, self._reopen and self._reopen())
 
     def _named(self, labels: Array) -> Array:
@@ -127,7 +124,7 @@ class Audit:
         weak = self.agreement < blind + (1 - blind) / 10
         rows = {
             "Rows": f"{sizes.total():,} judged, in {len(sizes)} classes",
-            "Flagged": f"{losses.total():,} labels ({percent(losses.total() / sizes.total())}%) are probably wrong",
+            "Flagged": f"{losses.total():,} ({percent(losses.total() / sizes.total())}%), as probably wrong",
             "Evidence": f"the features predict {self.agreement:.0%} of the labels, and the commonest is {blind:.0%}"
             + (": TOO WEAK to rely on" if weak else ""),
             "Not judged": first and f"{len(skipped):,}{first}",

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-ALTERNATIONS, DESCENT_STEPS, TRANSITION_STEPS = 2, 8, 4
+ALTERNATIONS, DESCENT_STEPS, TRANSITION_STEPS = 3, 6, 12
 WEIGHT_PENALTY, BIAS_PENALTY = 0.02, 1.0
 PRIOR_ROWS = 10.0
 # Imagined labels. Without wrong ones, a few real ones are explained away; without right ones, features that say
@@ -19,6 +19,7 @@ PRIOR_ROWS = 10.0
 PRIOR_WRONG, PRIOR_RIGHT = 1.0, 9.0
 FIRST_RATE = 0.2
 FAINT_PATTERN = 0.05
+LUCKY_GAIN, LUCKY_GAIN_A_ROW = 10.0, 0.05  # in log-likelihood
 
 
 @dataclass(frozen=True)
@@ -55,14 +56,28 @@ class NoiseModel:
         """Those `chances` once the labels are seen."""
         return _normalised(chances * self.transitions[labels])
 
+    def beats_chance(self, chances: Tensor, labels: Tensor, sizes: Tensor) -> bool:
+        """Whether the labels are likelier under this model than under their frequencies, by more than luck gives."""
+        likelihoods = (chances * self.transitions[labels]).sum(dim=1)
+        gain = float((likelihoods / (sizes / sizes.sum())[labels]).log().sum())
+        return gain > min(LUCKY_GAIN, LUCKY_GAIN_A_ROW * len(labels))
+
+    def muted(self) -> "NoiseModel":
+        """For scores that do not beat chance: they still order the rows, but accuse none."""
+        even = _even(PRIOR_WRONG / (PRIOR_WRONG + PRIOR_RIGHT), torch.ones_like(self.biases))
+        return NoiseModel(self.weights / 100, self.biases / 100, even)
+
+    def pattern(self, sizes: Tensor) -> float:
+        """The share of the rows that the transitions move otherwise than noise that favours no class would."""
+        return float((self.transitions - self._favouring_none(sizes)).abs().sum(dim=0) @ (sizes / sizes.sum())) / 2
+
     def sceptical(self, sizes: Tensor) -> Self:
-        """Classes that merely look alike also leave a faint pattern in the transitions. So one that moves less
-        than about `FAINT_PATTERN` of the rows gives way to noise that favours no class."""
-        shares = sizes / sizes.sum()
-        even = _even(float(1 - self.transitions.diagonal() @ shares), torch.ones_like(shares))
-        moved = float((self.transitions - even).abs().sum(dim=0) @ shares) / 2
-        trust = moved**4 / (moved**4 + FAINT_PATTERN**4)
-        return replace(self, transitions=self.transitions**trust * even ** (1 - trust))
+        """Classes that merely look alike also leave a faint pattern, so a faint one is all but ignored."""
+        trust = 1 - 1 / (1 + (self.pattern(sizes) / FAINT_PATTERN) ** 4)
+        return replace(self, transitions=self.transitions**trust * self._favouring_none(sizes) ** (1 - trust))
+
+    def _favouring_none(self, sizes: Tensor) -> Tensor:
+        return _even(float(1 - self.transitions.diagonal() @ (sizes / sizes.sum())), torch.ones_like(self.biases))
 
 
 def _descend(model: NoiseModel, scores: Tensor, labels: Tensor, priors: Tensor) -> NoiseModel:

@@ -31,7 +31,7 @@ def write_audit_page(
     """`captions` holds the rows to show, in order. With no `source`, only their `names` can be shown."""
     found = {} if source is None else _previews(source, captions)
     pictures = [picture(found.get(row) or _name_only(names[row]), *lines) for row, lines in captions.items()]
-    note = f"The {len(pictures)} most suspicious, in order."
+    note = f"The {len(pictures)} most suspicious, each with its label, the likeliest other class and its suspicion."
     note += " The data could be read only once, so they are named and not shown." if source is None else ""
     suspects = Section("Suspicious inputs", galleries=[Gallery("", pictures)], note=note)
     write_page(path, "oodscope audit", headline, [Section("Summary", tables), suspects])

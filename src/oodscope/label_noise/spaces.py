@@ -5,7 +5,7 @@ rank. So the features are decomposed once, and each new set of labels then costs
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -13,88 +13,69 @@ from torch import Tensor
 from oodscope.stats.products import product
 
 LINEAR_RIDGES = (0.1, 3.0)  # times the mean variance; the noise model weighs them against each other
+FEW_ROWS_RIDGES = (2.0, 30.0)  # with fewer rows than columns, a small ridge lets wrong labels vouch for each other
 LANDMARKS, LANDMARK_DIMENSIONS = 256, 64
 RANGE_ROWS, RANGE_TAIL = 1024, 4
+SKEWED = 0.3  # a column is skewed if its mean lies this low in its range
+BLOCK_ROWS = 1024
 PRIOR_ROWS = 0.25  # imagined at the centre, in every class, so that a class keeps a mean when its one row leaves
-
-
-class Beliefs(NamedTuple):
-    """Each row's few likeliest classes, and their probabilities."""
-
-    classes: Tensor
-    chances: Tensor
-
-    def dense(self, rows: slice | Tensor, count: int) -> Tensor:
-        chances = self.chances[rows]
-        return chances.new_zeros(len(chances), count).scatter_(1, self.classes[rows], chances)
 
 
 @dataclass(frozen=True)
 class Space:
-    """Centred rows along their principal axes, with the ridges to try."""
+    """Centred rows along their principal axes."""
 
     points: Tensor
-    variances: Tensor
-    ridges: Tensor
+    scales: Tensor
+    """What whitens each axis, after a ridge is added to its variance."""
+
+    @cached_property
+    def lengths(self) -> Tensor:
+        """Of the whitened rows, squared."""
+        return torch.cat([block.square() @ self.scales.square() for block in self.points.split(BLOCK_ROWS)])
 
 
 def spaces_of(rows: Tensor) -> list[Space]:
     """The features themselves; and their nearness to some landmark rows, in which classes may bend or split."""
     points, variances = _principal(_on_one_scale(rows))
     leading = points[:, -LANDMARK_DIMENSIONS:]
-    drawn = torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))[: min(LANDMARKS, len(rows) // 2)]
+    drawn = torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))[: min(LANDMARKS, len(rows) // 8)]
     lengths, width = leading.square().sum(dim=1), 2 * float(variances[-LANDMARK_DIMENSIONS:].sum())
     nearness = torch.addmm(lengths[drawn], leading, leading[drawn].T, alpha=-2).add_(lengths[:, None])
     nearness = nearness.div_(-width).clamp_min_(-40).exp_()
     bent, bent_variances = _principal(nearness.sub_(nearness.mean(dim=0)))
-    return [
-        Space(points, variances, variances.mean() * torch.tensor(LINEAR_RIDGES)),
-        Space(bent, bent_variances, (bent_variances.median() + 1e-5 * bent_variances[-1])[None]),
-    ]
+    ridges = LINEAR_RIDGES if len(rows) > rows.shape[1] else FEW_ROWS_RIDGES
+    linear = [Space(points, (variances + ridge * variances.mean()).rsqrt()) for ridge in ridges]
+    return [*linear, Space(bent, (bent_variances + bent_variances.median() + 1e-5 * bent_variances[-1]).rsqrt())]
 
 
 class LeftOut:
-    """Linear discriminant analysis under soft labels, with each row taken out of the means and the covariance."""
+    """Linear discriminant analysis, with each row taken out of its class's mean and out of the covariance."""
 
-    def __init__(self, space: Space, ridge: Tensor, sums: Tensor, counts: Tensor) -> None:
-        self._points, self._counts = space.points, counts + PRIOR_ROWS
-        self._precisions = (space.variances + ridge).reciprocal()
-        means = sums / self._counts[:, None] * self._precisions.sqrt()
-        _, spreads, axes = torch.linalg.svd(means * (self._counts / len(self._points)).sqrt()[:, None], False)
+    def __init__(self, space: Space, labels: Tensor, classes: int) -> None:
+        self._points, self._lengths, self._labels = space.points, space.lengths, labels
+        counts = labels.bincount(minlength=classes)[:, None] + PRIOR_ROWS
+        self._recoils = counts / (counts - 1)  # how much farther from a row its class's mean lies without it
+        sums = space.points.new_zeros(classes, len(space.scales)).index_add_(0, labels, space.points)
+        means = sums / counts * space.scales
+        _, spreads, axes = torch.linalg.svd(means * (counts / len(labels)).sqrt(), full_matrices=False)
         # Within classes, the variance along each of these axes is what the spread of the means leaves of 1.
         self._within = (1 - spreads.square()).clamp_min(1e-4)
         stretched = axes.T / self._within.sqrt()
-        self._projection, self._means = stretched * self._precisions.sqrt()[:, None], means @ stretched
+        self._projection, self._means = stretched * space.scales[:, None], means @ stretched
 
-    def scores(self, rows: slice | Tensor, beliefs: Tensor) -> Tensor:
-        """−½ of the squared distance to each class, for `rows` that entered the fit with these `beliefs`."""
-        whole = self._points[rows]
-        points = product(whole, self._projection)
-        across = (whole.square() @ self._precisions - points.square() @ self._within).clamp_min_(0)[:, None]
-        offsets = points - beliefs @ self._means
+    def scores(self, rows: slice | Tensor) -> Tensor:
+        """−½ of each row's squared distance to each class."""
+        points, own = product(self._points[rows], self._projection), self._labels[rows]
+        across = (self._lengths[rows] - points.square() @ self._within).clamp_min_(0)[:, None]
+        offsets, recoil = points - self._means[own], self._recoils[own]
         distances = torch.addmm(self._means.square().sum(dim=1), points, self._means.T, alpha=-2)
         distances += _dot(points, points) + across
-        # Taking a row out moves its class mean away from it, and lowers the covariance by rank one.
-        recoil = self._counts / (self._counts - beliefs).clamp_min_(PRIOR_ROWS)
-        weight = _dot(recoil, beliefs)
-        remaining = (len(self._points) - weight * (_dot(offsets, offsets) + across)).clamp_min_(1e-3)
+        # Taking a row out lowers the covariance by rank one, along its offset from its own mean.
+        remaining = (len(self._labels) - recoil * (_dot(offsets, offsets) + across)).clamp_min_(1e-3)
         along = torch.addmm(_dot(offsets, points) + across, offsets, self._means.T, alpha=-1)
-        return distances.add_(along.square_().mul_(weight / remaining)).mul_(recoil.square_()).div_(-2)
-
-
-def left_out(spaces: list[Space], beliefs: Beliefs, count: int) -> list[LeftOut]:
-    """One discriminant for each space and ridge."""
-    classes, chances = beliefs.classes.flatten(), beliefs.chances.flatten()
-    order, sizes = classes.argsort(), classes.bincount(minlength=count)
-    members, starts = order // beliefs.classes.shape[1], sizes.cumsum(dim=0) - sizes
-    counts = classes.bincount(chances, minlength=count)
-    fitted = []
-    for space in spaces:
-        sums = torch.nn.functional.embedding_bag(
-            members, space.points, starts, mode="sum", per_sample_weights=chances[order]
-        )
-        fitted += [LeftOut(space, ridge, sums, counts) for ridge in space.ridges]
-    return fitted
+        distances += along.square_().mul_(recoil / remaining)
+        return distances.scatter_reduce_(1, own[:, None], recoil.square(), "prod").div_(-2)
 
 
 def _on_one_scale(rows: Tensor) -> Tensor:
@@ -107,6 +88,8 @@ def _on_one_scale(rows: Tensor) -> Tensor:
         low[flat], high[flat] = rows[:, flat].aminmax(dim=0)
     ranges = (high - low).where(high > low, 1)
     scaled = (rows - low).div_(ranges).float().clamp_(-1, 2)
+    if (skewed := scaled.mean(dim=0) < SKEWED).any():  # counts and ReLU outputs are nearer Gaussian as roots
+        scaled = scaled.clamp_min(0).sqrt_().where(skewed, scaled)
     return scaled.sub_(scaled.mean(dim=0))
 
 

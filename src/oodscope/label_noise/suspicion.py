@@ -1,6 +1,8 @@
 """The chance that each label is wrong, from one or more levels of features."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from itertools import compress
 from typing import NamedTuple
 
 import torch
@@ -8,11 +10,12 @@ from torch import Tensor
 
 from oodscope.arrays import full_precision
 from oodscope.label_noise.noise_model import NoiseModel
-from oodscope.label_noise.spaces import Beliefs, left_out, spaces_of
+from oodscope.label_noise.spaces import LeftOut, spaces_of
 
 BLOCK_VALUES = 2**21
 FEWEST_SAMPLED, MOST_SAMPLED = 1000, 6000
-BELIEFS_KEPT = 4
+SURE = 0.8  # a label is changed for the second fit only if its rival is this likely
+WORTH_REFITTING = 0.1  # of the rows; with less noise, a second fit mostly confirms the first one's mistakes
 DOUBT = 0.01  # added to every chance when levels are pooled, so that no level has a veto
 
 
@@ -52,7 +55,7 @@ def suspect(levels: Sequence[Tensor], labels: Tensor) -> Suspicion:
 
 
 class _Judge:
-    """One level's view of every row. It fits the given labels, and then again those that the first fit believes."""
+    """One level's view of every row. It fits the given labels, and if many are wrong, the mended ones."""
 
     def __init__(self, rows: Tensor, labels: Tensor) -> None:
         self.sizes = labels.bincount()
@@ -62,33 +65,34 @@ class _Judge:
         sample = torch.randperm(len(rows), generator=torch.Generator().manual_seed(1))[:sampled]
         spaces = spaces_of(rows)
 
-        self._beliefs = Beliefs(labels[:, None], torch.ones(len(labels), 1))
-        self._discriminants = left_out(spaces, self._beliefs, len(self.sizes))
-        self.noise = NoiseModel.fit(self._scores(sample), labels[sample], self.sizes)
+        def scores_under(believed: Tensor) -> Tensor:
+            self._discriminants = [LeftOut(space, believed, len(self.sizes)) for space in spaces]
+            return torch.stack([each.scores(sample) for each in self._discriminants])
 
-        self._beliefs = self._revised(labels)
-        self._discriminants = left_out(spaces, self._beliefs, len(self.sizes))
-        scores = self._scores(sample)
-        self.noise = NoiseModel.fit(scores, labels[sample], self.sizes, self.noise)
-
+        scores, given = scores_under(labels), labels[sample]
+        self.noise = NoiseModel.fit(scores, given, self.sizes)
         chances = self.noise.chances(scores)
-        self.agreement = float((chances.argmax(dim=1) == labels[sample]).double().mean())
-        wrong = _against(labels[sample], self.noise.given(labels[sample], chances))[0].sigmoid()
-        self.decisiveness = float(wrong.square().sum() / wrong.sum())
+        # A label reaches its own second score by way of other rows' labels, so only the first can show a signal.
+        self.agreement = float((chances.argmax(dim=1) == given).double().mean())
+        changed = float((self._mended(given, chances) != given).double().mean())
+        informed = self.noise.beats_chance(chances, given, self.sizes)
+        if not informed:
+            self.noise = self.noise.muted()
+        elif max(changed, self.noise.pattern(self.sizes)) > WORTH_REFITTING:
+            scores = scores_under(torch.cat([self._mended(labels[rows], self.chances(rows)) for rows in self.blocks]))
+            self.noise = NoiseModel.fit(scores, given, self.sizes, self.noise)
+        wrong = _against(given, self.noise.given(given, self.noise.chances(scores)))[0].sigmoid()
+        self.decisiveness = float(wrong.square().sum() / wrong.sum()) if informed else 0.0
 
     def chances(self, rows: slice) -> Tensor:
-        return self.noise.chances(self._scores(rows))
+        used = self.noise.weights > 0
+        used[self.noise.weights.argmax()] = True
+        scores = torch.stack([each.scores(rows) for each in compress(self._discriminants, used.tolist())])
+        return replace(self.noise, weights=self.noise.weights[used]).chances(scores)
 
-    def _scores(self, rows: slice | Tensor) -> Tensor:
-        beliefs = self._beliefs.dense(rows, len(self.sizes))
-        return torch.stack([each.scores(rows, beliefs) for each in self._discriminants])
-
-    def _revised(self, labels: Tensor) -> Beliefs:
-        kept = min(BELIEFS_KEPT, len(self.sizes))
-        tops = [self.noise.given(labels[rows], self.chances(rows)).topk(kept) for rows in self.blocks]
-        chances = torch.cat([top.values for top in tops])
-        chances = chances.where(chances > 1e-6, 0)
-        return Beliefs(torch.cat([top.indices for top in tops]), chances / chances.sum(dim=1, keepdim=True))
+    def _mended(self, labels: Tensor, chances: Tensor) -> Tensor:
+        sureness, best = self.noise.given(labels, chances).max(dim=1)
+        return best.where(sureness > SURE, labels)
 
 
 def _against(labels: Tensor, posteriors: Tensor) -> tuple[Tensor, Tensor]:

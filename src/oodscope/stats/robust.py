@@ -106,9 +106,8 @@ def _variances(rows: Tensor, classes: Tensor) -> Tensor:
     sizes, step = classes.bincount(), _block_rows(rows)
     means = rows.new_zeros(len(sizes), rows.shape[1]).index_add_(0, classes, rows) / sizes[:, None]
     blocks = zip(rows.split(step), classes.split(step), strict=True)
-    return torch.stack([means[own].sub_(block).square_().sum(dim=0) for block, own in blocks]).double().sum(0) / len(
-        rows
-    )
+    squares = torch.stack([means[own].sub_(block).square_().sum(dim=0) for block, own in blocks])
+    return squares.double().sum(dim=0) / len(rows)
 
 
 def _closest(distances: Tensor, classes: Tensor, quotas: Tensor) -> Tensor:

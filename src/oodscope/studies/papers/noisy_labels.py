@@ -16,6 +16,7 @@ from oodscope.label_noise import planting
 from oodscope.label_noise.auditing import audit
 from oodscope.label_noise.ensemble import Ensemble
 from oodscope.models.networks import Network, network
+from oodscope.models.normalize import Normalize
 from oodscope.report.page import Section
 from oodscope.report.plots import Chart, Plotter
 from oodscope.report.tables import Table, percent
@@ -50,10 +51,10 @@ class Setting:
     network: Network | None = None
 
 
-LENET = {"rate": 2e-3, "batch_size": 64, "warm_up": 0.1, "weight_decay": 0.01}
+LENET = {"rate": 2e-3, "batch_size": 64, "warm_up": 0.1, "weight_decay": 0.01, "preprocess": Normalize(0.13, 0.31)}
 SETTINGS = {
     "small": {
-        "MNIST": Setting("mnist", "fashion", UNIFORM + OTHERS, 5000, LENET | {"epochs": 70}, network("lenet5")),
+        "MNIST": Setting("mnist", "fashion", UNIFORM + OTHERS, 5000, LENET | {"epochs": 60}, network("lenet5")),
         "CIFAR-10": Setting(
             "cifar10", "places", UNIFORM, 10_000, {"augment": None, "epochs": 20, "weight_decay": 5e-4}
         ),
