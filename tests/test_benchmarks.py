@@ -132,11 +132,24 @@ def test_cached_features_follow_the_model_the_data_and_the_preprocessing(model, 
         assert extracted(model, path) and not extracted(model, path)
 
 
+def test_an_edited_network_is_trained_again(own, tmp_path):
+    own.write_text(OWN.replace("mlp,width=32", "net:Net").replace("epochs = 6", "epochs = 6\nrate = 0.05"))
+    code = "from torch import nn\nclass Net(nn.Sequential):\n  def __init__(self): super().__init__(nn.Linear(64, 6))\n"
+    for sign in ("", "-"):
+        (tmp_path / "net.py").write_text(f"{code}  def forward(self, x): return super().forward({sign}x.flatten(1))\n")
+        saved, _ = results("benchmark", own, "--detector", "msp", out=tmp_path / "out")
+        assert saved["runs"][0]["accuracy"]["known"] > 0.9 and saved["settings"]["benchmark_file"]["model"] == "net:Net"
+
+
 def test_a_table_without_a_model_is_scaled_and_gets_a_classifier(tmp_path):
     wine = load_wine(as_frame=True).frame
     wine["target"] = np.array(["barolo", "grignolino", "barbera"])[wine.target]
     known = wine[wine.target != "barbera"]
-    for name, rows in {"train": known[::2], "test": known[1::2], "new": wine[wine.target == "barbera"]}.items():
+    for name, rows in {
+        "train": known[::2],
+        "test": known[1::2],
+        "new": wine[wine.target == "barbera"].assign(note="new"),
+    }.items():
         rows.to_csv(tmp_path / f"{name}.csv", index=False)
     (tmp_path / "wine.toml").write_text('train = "train.csv"\nknown = "test.csv"\nnovel.barbera = "new.csv"')
     (found,) = results("benchmark", tmp_path / "wine.toml", out=tmp_path / "out")[0]["runs"]

@@ -12,11 +12,13 @@ from command import run
 from PIL import Image
 from safetensors import safe_open
 from safetensors.torch import load_file
+from sklearn.datasets import load_wine
 from synthetic import assert_same_findings
 
 import oodscope
 from oodscope import OodscopeError, storage
 from oodscope.models.networks import demo_network, lenet5, mlp, resnet18
+from oodscope.models.opening import import_name
 
 NAMES = np.array(["zero", "one", "two", "three", "four", "five"])
 OWN = "oodscope.models.networks:demo_network"
@@ -42,7 +44,7 @@ def test_the_reference_networks_have_the_published_sizes():
 
 
 @pytest.mark.parametrize(
-    "model", [["mlp,width=64"], ["resnet18,width=8", "--epochs", 4], [OWN, "--mean", "0.3", "--std", "0.4"]]
+    "model", [["mlp,width=64"], ["resnet18,width=8", "--epochs", 3], [OWN, "--mean", "0.3", "--std", "0.4"]]
 )
 def test_train_then_fit_then_check(model, files, digits):
     assert run("train", "train.npz", "--out", "m.safetensors", "--model", *model).status == 0
@@ -79,6 +81,25 @@ def test_training_on_from_a_file_keeps_its_classes_and_scaling(files, digits):
     second = oodscope.load_model("second.safetensors")
     assert (second.classes, second.preprocess) == (first.classes, first.preprocess)
     assert 0 < (second(data[0]) - first(data[0])).abs().max() < 0.1
+
+
+def test_a_model_of_a_table_knows_its_columns(tmp_path):
+    wine = load_wine(as_frame=True).frame
+    trained = oodscope.train("mlp,width=16", wine, out=tmp_path / "m.safetensors")
+    found = oodscope.extract(tmp_path / "m.safetensors", wine[wine.columns[::-1]])
+    torch.testing.assert_close(found.logits, trained(torch.tensor(wine.values[:, :-1]).float()))
+
+
+def test_a_very_thin_resnet_trains():
+    model = oodscope.train("resnet18,width=4", (torch.rand(16, 3, 28, 28), torch.arange(16) % 2), epochs=1)
+    assert model(torch.rand(1, 3, 28, 28)).isfinite().all()
+
+
+def test_two_files_of_one_name_are_two_models(tmp_path):
+    for folder in "ab":
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "model.py").write_text(f"build = {folder!r}")
+    assert [import_name(f"{tmp_path / folder / 'model.py'}:build") for folder in "ab"] == ["a", "b"]
 
 
 def test_what_a_file_cannot_hold_is_asked_for(digits, tmp_path):

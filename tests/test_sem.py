@@ -77,11 +77,14 @@ def test_the_default_caps_only_the_style_term():
     )
 
 
-def test_the_default_takes_top_features_at_unit_length():
+def test_the_default_takes_top_features_at_unit_length_unless_they_are_too_long():
+    longest = TRAIN.embedding.norm(dim=1).max()
     train, test = (
-        Features(nn.functional.normalize(e.embedding), labels=e.labels, layers=e.layers) for e in (TRAIN, TEST)
+        Features(each.embedding / each.embedding.norm(dim=1, keepdim=True).clamp_max(longest), layers=each.layers)
+        for each in (TRAIN, TEST)
     )
-    expected = oodscope.detector("sem", dimensions=6, normalise=False).fit(train).score(test)
+    expected = oodscope.detector("sem", dimensions=6, components=4, normalise=False).fit(train).score(test)
+    assert test.embedding.norm(dim=1).max() > 2
     np.testing.assert_allclose(score(), expected, rtol=1e-6)
 
 

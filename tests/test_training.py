@@ -197,6 +197,43 @@ def test_divergence_is_named_and_undone(rate):
     assert_same_weights(model, before)
 
 
+def test_a_diverged_run_leaves_no_checkpoint(tmp_path):
+    class Explode(Recipe):
+        def loss(self, step, outputs, extra):
+            return math.inf if step.progress > 0.5 else 0.0
+
+    with pytest.raises(OodscopeError, match="diverged in epoch 3"):
+        oodscope.train(nn.Linear(5, 3), blobs(), Explode(), 4, out=tmp_path / "model.safetensors")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_trained_model_keeps_its_order_of_classes():
+    inputs, labels = blobs(240, classes=3)
+    model = oodscope.train(nn.Linear(5, 3), (inputs, labels), rate=0.1)
+    levels = np.array(["low", "medium", "high"])
+    with pytest.raises(OodscopeError, match=r"trained already.*high as output 2"):
+        oodscope.train(model, (inputs, levels[labels]))
+    assert accuracy(oodscope.train(model, (inputs, levels[labels]), classes=levels, rate=0.1), inputs, labels) > 0.95
+    as_sorted_text = np.array(["1", "10", "2"])
+    assert accuracy(oodscope.train(model, (inputs, as_sorted_text[labels]), rate=0.1), inputs, labels) > 0.95
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_precision_weights_train_as_full_ones(dtype):
+    half = nn.Linear(5, 3).to(dtype)
+    full = oodscope.train(copy.deepcopy(half).float(), blobs(), rate=1e-3)
+    assert_same_weights(oodscope.train(half, blobs(), rate=1e-3), full.to(dtype))
+
+
+def test_a_frozen_layer_stays_whole_and_inference_mode_is_no_obstacle():
+    model = nn.Sequential(nn.BatchNorm1d(5).requires_grad_(False), nn.Linear(5, 3))
+    before = copy.deepcopy(model)
+    with torch.inference_mode():
+        oodscope.train(model, blobs(), epochs=1)
+    assert_same_weights(model[0], before[0])
+    assert not torch.equal(model[1].weight, before[1].weight)
+
+
 def test_each_run_has_its_own_precision():
     model, seen = nn.Linear(5, 3), []
     model.register_forward_hook(lambda module, _, output: seen.append(output.dtype) if module.training else None)
@@ -241,6 +278,8 @@ def test_augmenting_moves_and_mirrors_each_image_alone():
         ({"recipe": "source-awareness,tight=1"}, "no option `tight`.*tighten"),
         ({"recipe": "source-awareness"}, "style layer"),
         ({"outliers": blobs()[0]}, "does not use the outliers"),
+        ({"recipe": "outlier-exposure", "outliers": blobs()[0].byte()}, "floats, not .* integers"),
+        ({"model": "resnet18", "train": (torch.rand(4, 8, 8, 3), [0, 1, 0, 1])}, "channels first"),
         ({"epochs": 0}, "epochs must be"),
         ({"rate": float("nan")}, "rate must be"),
         ({"precision": "float16"}, "needs a GPU"),

@@ -29,6 +29,7 @@ def train(
     optimiser: Annotated[str, typer.Option(help="adamw or sgd.")] = "adamw",
     rate: Annotated[float | None, typer.Option(help="The peak learning rate: 0.002 for adamw, 0.05 for sgd.")] = None,
     weight_decay: Annotated[float | None, typer.Option(help="0.01 for adamw, 0.0005 for sgd.")] = None,
+    warm_up: Annotated[float, typer.Option(help="The share of steps over which the rate rises.")] = 0.1,
     batch_size: Annotated[int | None, typer.Option(min=1, help="Rows a step: 128, or fewer for small data.")] = None,
     precision: Annotated[str | None, typer.Option(help="float32, or mixed bfloat16 or float16.")] = None,
     classes: shared.ClassNames = None,
@@ -51,11 +52,13 @@ def train(
     shared.check_outputs([out], [data, weights, outliers, teacher_weights, *files])
 
     import oodscope
+    from oodscope.models.saved import needs_function
     from oodscope.training.hardware import own_randomness
 
+    teachers_step = preprocess if teacher_weights and needs_function(teacher_weights) else None
     with own_randomness(seed):
         network, function = shared.model_and_preprocess(model, weights, preprocess, device)
-        taught_by = shared.model_and_preprocess(teacher, teacher_weights, None, device)[0]
+        taught_by = shared.model_and_preprocess(teacher, teacher_weights, teachers_step, device)[0]
     read = shared.data_reader(input_column, label_column, False, encoding, decimal, sheet)
     oodscope.train(
         network,
@@ -71,6 +74,7 @@ def train(
         optimiser=optimiser,
         rate=rate,
         weight_decay=weight_decay,
+        warm_up=warm_up,
         batch_size=batch_size,
         seed=seed,
         precision=precision,

@@ -8,10 +8,10 @@ excites a network, and short feature vectors lie between the components, where t
 import math
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from oodscope import options
-from oodscope.arrays import unit_rows
 from oodscope.detectors.base import Detector, Supplied, fitted
 from oodscope.errors import OodscopeError, listing
 from oodscope.features import Features, Needs
@@ -51,7 +51,8 @@ class Sem(Detector, name="sem", needs=Needs.EMBEDDING | Needs.LAYERS):
     reduction: str | None = None
     """Of the style statistics: `plain` or `class-variance` PCA."""
     normalise: bool | None = None
-    """Whether to bring the top features to unit length. These four default to the formula's."""
+    """Whether to bring the top features to unit length; a row longer than any in training keeps its excess. These
+    four default to the formula's."""
     components: int | None = None
     """Of the top mixture. By default one a class, and at most 100."""
     style_components: int = 3
@@ -60,6 +61,8 @@ class Sem(Detector, name="sem", needs=Needs.EMBEDDING | Needs.LAYERS):
     layer: str | None = None
     """The module whose output is the top features, if not the embedding."""
 
+    longest: Tensor = fitted()
+    """Of the training rows' top features."""
     top_centre: Tensor = fitted()
     top_whitening: Tensor = fitted()
     top_means: Tensor = fitted()
@@ -93,6 +96,7 @@ class Sem(Detector, name="sem", needs=Needs.EMBEDDING | Needs.LAYERS):
         sample, formula = summary.samples[SAMPLE], self._formula
         labels = classes_of(sample)
         components = self.components or min(len(labels.unique()), MOST_COMPONENTS, max(1, len(sample) // 5))
+        self.longest = torch.linalg.vector_norm(self._level(sample), dim=1).max()
         top = Density.fit(self._top(sample), components, self.dimensions, shared=formula.shared)
         style = Density.fit(
             self._style(sample),
@@ -104,11 +108,18 @@ class Sem(Detector, name="sem", needs=Needs.EMBEDDING | Needs.LAYERS):
         self.top_centre, self.top_whitening, self.top_means, self.top_log_weights = top
         self.style_centre, self.style_whitening, self.style_means, self.style_log_weights = style
 
-    def _top(self, features: Features | Supplied) -> Tensor:
+    def _level(self, features: Features | Supplied) -> Tensor:
         levels, name = features.levels, "embedding" if self.layer is None else str(self.layer)
         if name not in levels:
             raise OodscopeError(f"`sem` reads the layer `{name}`, but the features have only {listing(levels)}.")
-        return unit_rows(levels[name]) if self._formula.normalise else levels[name]
+        return levels[name]
+
+    def _top(self, features: Features | Supplied) -> Tensor:
+        rows = self._level(features)
+        if not self._formula.normalise:
+            return rows
+        lengths: Tensor = torch.linalg.vector_norm(rows, dim=1, keepdim=True)
+        return rows / lengths.minimum(self.longest).clamp_min(torch.finfo(rows.dtype).tiny)
 
     def _style(self, features: Features | Supplied) -> Tensor:
         rows = features.style

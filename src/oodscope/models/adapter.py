@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeAlias
 import torch
 from torch import Tensor, nn
 
-from oodscope.data.batches import Inputs
+from oodscope.data.batches import Columns, Inputs
 from oodscope.data.items import MASK, Items, Kind, stacked
 from oodscope.errors import OodscopeError
 from oodscope.models.borrowing import borrowed, call, placement
@@ -57,6 +57,8 @@ class Adapter:
     hub_name: str | None = None
     image_shape: tuple[int, ...] | None = None
     """Channels, height and width, where the model says what it was trained on."""
+    columns: Columns | None = None
+    """Likewise, of a table."""
     padding_token: int | None = 0
 
     def __init__(self, model: nn.Module, preprocess: Preprocess | None = None) -> None:

@@ -99,10 +99,11 @@ def _explanations(run: Run, given: Tensor, made: Tensor, output: Tensor) -> Iter
     for pooling in poolings:
         tap = replace(run.tap("input"), pooling=pooling)
         logits = tap.vectors(made).double()
-        if logits.shape != output.shape:
+        head, embedding = head_of(run.module, 1), tap.vectors(given)
+        if logits.shape != output.shape or embedding.shape[1] != head.weight.shape[1]:
             return
         # A subclass may compute something else; 1e-2 allows for a GPU's TF32 products.
-        if _gap(head_of(run.module, 1).logits(tap.vectors(given)), logits) > max(rounding, 1e-2):
+        if _gap(head.logits(embedding), logits) > max(rounding, 1e-2):
             return
         scale = float((logits * output).sum() / logits.square().sum())
         readings = [

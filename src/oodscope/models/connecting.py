@@ -86,7 +86,7 @@ def first_reading(adapter: Adapter | None, options: Options) -> Reading:
     if adapter.image_shape is not None:
         channels, size = adapter.image_shape[0], size or (adapter.image_shape[1], adapter.image_shape[2])
     device = placement(adapter.model)[0].type
-    return Reading(options.batch_size, device, adapter.kind, channels, size, classes=classes)
+    return Reading(options.batch_size, device, adapter.kind, channels, size, classes=classes, columns=adapter.columns)
 
 
 def extract(

@@ -44,8 +44,10 @@ def resnet18(
     The stem shrinks the image by `downsample`: 1 is CIFAR's 3×3 stem, 2 pools after that, and 4 is ImageNet's
     7×7 stem, the default above 64 pixels.
     """
-    if len(shape) != 3:
-        raise OodscopeError(f"`resnet18` takes C×H×W images, not the shape {shape}. For rows of numbers, use `mlp`.")
+    if len(shape) != 3 or (shape[2] in (1, 3) and shape[0] > 4):
+        raise OodscopeError(
+            f"`resnet18` takes C×H×W images, not the shape {shape}. Put the channels first; for rows, use `mlp`."
+        )
     width = options.whole_number(width, "width", 1, 1024)
     downsample = (1 if max(shape[1:]) <= 64 else 4) if downsample is None else downsample
     stems: dict[int, list[nn.Module]] = {
@@ -59,12 +61,14 @@ def resnet18(
         f"stage{n}": nn.Sequential(_Residual(widths[n - 1], widths[n]), _Residual(widths[n], widths[n]))
         for n in range(1, 5)
     }
-    return _convolutional(
+    model = _convolutional(
         stem=nn.Sequential(*stem, nn.BatchNorm2d(width), nn.ReLU(inplace=True)),
         **stages,
         pool=nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten()),
         head=nn.Linear(8 * width, classes),
     )
+    # On a CPU, torch 2.14 corrupts memory in the gradient of a thin, strided 1×1 convolution with channels last.
+    return model if width >= 16 else model.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload, no-any-return]
 
 
 def demo_network(classes: int = 6) -> nn.Module:
@@ -104,6 +108,14 @@ def network(name: str, **settings: Any) -> Network:
     build = options.named(NETWORKS, name, "network")
     options.require_options(build, settings, f"`{build.__name__}` network")
     return Network(build.__name__, settings)
+
+
+def network_from(text: str) -> Network | None:
+    """The reference network that a text such as `resnet18,width=16` names, if it names one."""
+    if text.partition(",")[0].strip().lower() not in NETWORKS:
+        return None
+    name, settings = options.parse(text)
+    return network(name, **settings)
 
 
 class _Residual(nn.Module):

@@ -1,11 +1,13 @@
 """From whatever the user gives as a model to its `Adapter`."""
 
-import importlib
+import importlib.util
 import os
 import pickle
 import sys
+import zlib
 from functools import reduce
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -55,13 +57,11 @@ def import_name(name: str) -> Any:
     module, _, attribute = name.rpartition(":")
     if not module or not attribute:
         raise OodscopeError(f"`{name}` must have the form module:callable, such as my_model:build.")
-    folder = Path.cwd()
-    if module.endswith(".py"):
-        folder, module = Path(module).resolve().parent, Path(module).stem
-    sys.path.insert(0, str(folder))
+    file = Path(module).resolve() if module.endswith(".py") else None
+    sys.path.insert(0, str(Path.cwd() if file is None else file.parent))
     try:
-        return reduce(getattr, attribute.split("."), importlib.import_module(module))
-    except (ImportError, AttributeError, SyntaxError) as error:
+        return reduce(getattr, attribute.split("."), importlib.import_module(module) if file is None else _run(file))
+    except (ImportError, AttributeError, SyntaxError, FileNotFoundError) as error:
         raise OodscopeError(
             f"Cannot import `{name}`: {error}. Run from the module's folder, or give the path of its .py file."
         ) from error
@@ -96,6 +96,16 @@ def choose_device(name: str | None) -> str:
     except (RuntimeError, AssertionError) as error:
         raise OodscopeError(f"Cannot use the device `{name}`: {error}. Try --device cpu.") from error
     return name
+
+
+def _run(file: Path) -> ModuleType:
+    """Under a name of its own, since two folders may each have a model.py."""
+    name = f"{file.stem}_{zlib.crc32(bytes(file)):x}"
+    specification = importlib.util.spec_from_file_location(name, file)
+    assert specification is not None and specification.loader is not None
+    sys.modules[name] = module = importlib.util.module_from_spec(specification)
+    specification.loader.exec_module(module)
+    return module
 
 
 def _is_safetensors(path: Path) -> bool:

@@ -6,12 +6,13 @@ import torch
 from torch import Tensor, nn
 
 from oodscope import storage
+from oodscope.data.batches import Columns
 from oodscope.errors import OodscopeError
 from oodscope.models.adapter import Adapter, Preprocess
 from oodscope.models.borrowing import unwrap
 from oodscope.models.networks import Network, network
 from oodscope.models.normalize import Normalize
-from oodscope.models.pretrained.loading import recognise
+from oodscope.models.pretrained.loading import comes_from, recognise
 
 
 class TrainedModel(nn.Module):
@@ -24,12 +25,13 @@ class TrainedModel(nn.Module):
         input_shape: tuple[int, ...],
         preprocess: Preprocess | None = None,
         architecture: Network | None = None,
+        columns: Columns | None = None,
     ) -> None:
         """`input_shape` is after preprocessing, and empty for texts and the like. `architecture` is None for a
         user's own network, whose code a file never holds."""
         super().__init__()
         self.network, self.classes, self.input_shape = network, classes, input_shape
-        self.preprocess, self.architecture = preprocess, architecture
+        self.preprocess, self.architecture, self.columns = preprocess, architecture, columns
 
     def forward(self, inputs: Tensor) -> Tensor:
         logits: Tensor = self.network(inputs if self.preprocess is None else self.preprocess(inputs))
@@ -41,9 +43,10 @@ class TrainedModel(nn.Module):
             raise OodscopeError(
                 f"The model brings the preprocessing that it was trained with, {self.preprocess}. Give no other."
             )
-        pretrained = recognise(self.network) if not self.input_shape else None
+        processor = preprocess if comes_from(preprocess, "transformers") else None
+        pretrained = recognise(self.network, processor) if not self.input_shape else None
         adapter = pretrained or Adapter(self.network, self.preprocess or preprocess)
-        adapter.classes = self.classes
+        adapter.classes, adapter.columns = self.classes, self.columns
         keeps_shape = self.preprocess is None or isinstance(self.preprocess, Normalize)
         if keeps_shape and len(self.input_shape) == 3 and self.input_shape[0] in (1, 3):
             adapter.image_shape = self.input_shape
@@ -55,10 +58,19 @@ class TrainedModel(nn.Module):
         content = {
             "architecture": self.architecture and asdict(self.architecture),
             "classes": self.classes,
+            "columns": self.columns and asdict(self.columns),
             "input_shape": self.input_shape,
             "preprocess": vars(step) if isinstance(step, Normalize) else step and "custom",
         }
         storage.write_tensors(path, "model", content, self.network.state_dict())
+
+
+def needs_function(path: storage.PathLike) -> bool:
+    """Whether this is a model's file that must be given its preprocessing function again."""
+    if storage.kind_of(path) != "model":
+        return False
+    with storage.reading_tensors(path, "model") as (content, _):
+        return bool(content["preprocess"] == "custom")
 
 
 def load_model(
@@ -81,7 +93,7 @@ def load_model(
                 "Pass the same function again, with preprocess= or --preprocess."
             )
         step = preprocess if step == "custom" else step and Normalize(**step)
-        if preprocess not in (None, step):
+        if preprocess not in (None, step) and not comes_from(preprocess, "transformers"):
             raise OodscopeError(f"{path} brings the preprocessing that it was trained with ({step}). Give no other.")
         if model is None and architecture is None:
             raise OodscopeError(
@@ -99,4 +111,5 @@ def load_model(
             raise OodscopeError(
                 f"The weights in {path} do not fit the model. Name the one that they were saved from. {error}"
             ) from error
-    return TrainedModel(unwrap(model), classes, shape, step, architecture).eval()
+        columns = content.get("columns") and Columns(**content["columns"])
+    return TrainedModel(unwrap(model), classes, shape, step, architecture, columns).eval()

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from oodscope import options, storage
-from oodscope.data.batches import Reading
-from oodscope.data.classes import Classes, choose_classes
+from oodscope import storage
+from oodscope.data.batches import Inputs, Reading
+from oodscope.data.classes import choose_classes
 from oodscope.data.opening import open_data
 from oodscope.errors import OodscopeError
 from oodscope.features import Needs
@@ -20,12 +20,13 @@ from oodscope.models.adapter import Adapter
 from oodscope.models.connecting import Options, first_reading
 from oodscope.models.extractor import Extractor
 from oodscope.models.fingerprint import Probe
-from oodscope.models.networks import NETWORKS, Network, network
+from oodscope.models.networks import NETWORKS, Network, network_from
 from oodscope.models.normalize import Normalize
 from oodscope.models.opening import adapter_for, choose_device, is_model_file, open_model_file
 from oodscope.models.saved import TrainedModel
 from oodscope.recipes.base import Recipe, recipes_from
 from oodscope.training import loop
+from oodscope.training.class_order import class_order
 from oodscope.training.hardware import own_randomness
 from oodscope.training.objective import Training
 from oodscope.training.rows import Rows, read_rows
@@ -38,6 +39,7 @@ NEEDS = {
 }
 
 
+@torch.inference_mode(False)
 def train(
     model: Any,
     train: Any,
@@ -107,15 +109,17 @@ def train(
             adapter = model.adapter(None)
         embedding_read = any(Needs.EMBEDDING in each.reads for each in recipes)
         extractor = Extractor.examining(adapter, data.example, embedding_layer, style_layer, embedding_read)
-        order = _class_order(extractor, data, classes, source.classes)
+        order = class_order(extractor, data, classes, source.classes)
         foreign = None if outliers is None else _outliers(outliers, data, replace(reading, columns=source.columns))
         teacher = None if teacher is None else Teacher.of(teacher, extractor, preprocess, data, order)
     checkpoint = None if out is None else Path(f"{os.fspath(out)}.checkpoint")
     loop.run(Training(extractor, data, order, settings, augment, foreign, teacher), recipes, checkpoint)
-    if isinstance(model, TrainedModel):
-        model.classes = order.names
+    shape = tuple(next(adapter.feeds(data.example[:2])).main.shape[1:]) if isinstance(data.example, Tensor) else ()
+    described = model if isinstance(model, TrainedModel) else TrainedModel(adapter.model, (), shape)
+    described.classes, described.preprocess = order.aliases or order.names, adapter.preprocess
+    described.columns = source.columns or described.columns
     if out is not None and checkpoint is not None:
-        _save(model, adapter, order, data, out, checkpoint)
+        _save(described, out, checkpoint)
     trained: nn.Module = model.eval()
     return trained
 
@@ -137,13 +141,12 @@ def _opened(model: Any, preprocess: Any, device: str | None) -> Any:
     if is_model_file(model):
         return open_model_file(model, preprocess, device)
     if isinstance(model, str | os.PathLike):
-        name, settings = options.parse(os.fspath(model))
-        if name.lower() not in NETWORKS:
+        if (reference := network_from(os.fspath(model))) is None:
             raise OodscopeError(
-                f"There is no network `{name}`. Give {', '.join(NETWORKS)}, a .safetensors file that training "
-                "saved, or your own module (MODULE:CALLABLE on the command line)."
+                f"There is no network `{model}`. Give {', '.join(NETWORKS)}, a .safetensors file that training "
+                "saved, or your own module (MODULE:CALLABLE on the command line), which may be a pretrained one."
             )
-        return network(name, **settings)
+        return reference
     return model.to(choose_device(device)) if device is not None and isinstance(model, nn.Module) else model
 
 
@@ -156,7 +159,7 @@ def _adapter(model: Any, preprocess: Any) -> Adapter:
 
 def _built(architecture: Network, data: Rows, classes: tuple[str, ...], preprocess: Any) -> TrainedModel:
     """Without other preprocessing, each channel or column is standardised."""
-    if not isinstance(data.example, Tensor) or not data.example.is_floating_point():
+    if not isinstance(data.example, Tensor) or not (preprocess or data.example.is_floating_point()):
         raise OodscopeError(
             f"`{architecture.name}` takes image files or float tensors, such as pixels over 255. For texts or sounds, "
             "train your own module, or let `fit` fit a classifier on a pretrained encoder."
@@ -171,35 +174,27 @@ def _built(architecture: Network, data: Rows, classes: tuple[str, ...], preproce
     return TrainedModel(architecture.build(shape, len(classes)), classes, shape, preprocess, architecture)
 
 
-def _class_order(
-    extractor: Extractor, data: Rows, given: Sequence[object] | None, stated: tuple[str, ...] | None
-) -> Classes:
-    assert data.labels is not None
-    logits = extractor(data.example[:2]).logits
-    assert logits is not None
-    own = extractor.adapter.classes if given is None else given
-    return choose_classes(logits.shape[1], own, stated, [data.labels], None, None, aliased=given is None)
-
-
 def _outliers(outliers: Any, data: Rows, reading: Reading) -> Rows:
     reading = replace(Probe.like(data.example).reading(reading), labels=False)
     whole = outliers if not isinstance(outliers, DataLoader) else iter(outliers)  # to be drawn from at random
     rows = read_rows(whole, open_data(whole, reading), reading, "outlier data")
-    own, theirs = (tuple(x.shape[1:]) if isinstance(x, Tensor) else x.kind for x in (data.example, rows.example))
+    own, theirs = _form(data.example), _form(rows.example)
     if own != theirs:
         raise OodscopeError(f"The outliers must have the training inputs' shape or kind, {own}, not {theirs}.")
     return rows
 
 
-def _save(
-    model: nn.Module, adapter: Adapter, order: Classes, data: Rows, out: storage.PathLike, checkpoint: Path
-) -> None:
+def _form(inputs: Inputs) -> str:
+    if not isinstance(inputs, Tensor):
+        return inputs.kind
+    return f"{tuple(inputs.shape[1:])} {'floats' if inputs.is_floating_point() else 'integers'}"
+
+
+def _save(model: TrainedModel, out: storage.PathLike, checkpoint: Path) -> None:
     """By the first process, while any others wait."""
     shared = torch.distributed.is_initialized()
     if not shared or torch.distributed.get_rank() == 0:
-        shape = tuple(next(adapter.feeds(data.example[:2])).main.shape[1:]) if isinstance(data.example, Tensor) else ()
-        architecture = model.architecture if isinstance(model, TrainedModel) else None
-        TrainedModel(adapter.model, order.aliases or order.names, shape, adapter.preprocess, architecture).save(out)
+        model.save(out)
         checkpoint.unlink(missing_ok=True)
     if shared:
         torch.distributed.barrier()

@@ -1,9 +1,11 @@
 """A folder of results, each filed under a digest of everything that it depends on."""
 
 import hashlib
+import inspect
 import os
+import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -35,34 +37,44 @@ class Cache:
             yield path
 
 
-def digest(thing: object) -> str:
+def digest(thing: object, reading: Reading | None = None) -> str:
+    """`reading` says how any tables in it are read."""
     hashed = hashlib.sha256()
-    for piece in _pieces(thing):
+    for piece in _pieces(thing, reading or Reading()):
         hashed.update(f"{piece}\n".encode(errors="backslashreplace") if isinstance(piece, str) else piece)
     return hashed.hexdigest()[:32]
 
 
-def _pieces(thing: object) -> Iterator[str | bytes | memoryview]:
+def _pieces(thing: object, reading: Reading) -> Iterator[str | bytes | memoryview]:
     if isinstance(thing, Tensor):
         yield from (f"{thing.dtype} {tuple(thing.shape)}", tensor_bytes(thing))
     elif isinstance(thing, np.ndarray):
         yield from (f"{thing.dtype} {thing.shape}", thing.tobytes())
     elif isinstance(thing, nn.Module):
         yield from (repr(thing), repr(getattr(thing, "preprocess", None)), weights_hash(thing))
+        yield from _users_code(thing)
     elif isinstance(thing, Features):
-        yield from _pieces([thing.matrices(), thing.labels])
+        yield from _pieces([thing.matrices(), thing.labels], reading)
     elif isinstance(thing, Mapping):
-        yield from _pieces(sorted(thing.items()))
+        yield from _pieces(sorted(thing.items()), reading)
     elif isinstance(thing, list | tuple):
         yield f"{len(thing)} parts"
         for part in thing:
-            yield from _pieces(part)
+            yield from _pieces(part, reading)
     elif isinstance(thing, Table):
-        yield from _table_pieces(thing)
+        yield from _table_pieces(thing, reading)
     elif isinstance(thing, Path):
         yield from _path_pieces(thing)
     else:
         yield repr(thing)
+
+
+def _users_code(model: nn.Module) -> Iterator[str]:
+    """The files that define the model's own layers, since what a `forward` does shows in nothing else."""
+    for name in sorted({type(layer).__module__ for layer in model.modules()}):
+        if name.partition(".")[0] not in ("torch", "oodscope"):
+            with suppress(OSError, TypeError, KeyError):  # as for a class typed at the prompt
+                yield inspect.getsource(sys.modules[name])
 
 
 def _path_pieces(path: Path) -> Iterator[str | bytes]:
@@ -73,14 +85,14 @@ def _path_pieces(path: Path) -> Iterator[str | bytes]:
         yield f"{file.absolute()} {status and (status.st_size, status.st_mtime_ns)}"
 
 
-def _table_pieces(table: Table) -> Iterator[str | bytes | memoryview]:
+def _table_pieces(table: Table, reading: Reading) -> Iterator[str | bytes | memoryview]:
     """A table may name other files, so it is known by what is read from it."""
     path = Path(str(table.data))
     if path.is_dir() or path.suffix.lower() in SELF_CONTAINED:
         yield from (repr(table), *_path_pieces(path))
         return
-    for batch in open_data(table, Reading()).batches:
+    for batch in open_data(table, reading).batches:
         content: object = batch.inputs
         if isinstance(batch.inputs, Items):  # a text's row hash ignores its case and spacing
             content = batch.inputs.values if batch.inputs.kind == "text" else row_hashes(batch.inputs)
-        yield from _pieces([content, batch.labels])
+        yield from _pieces([content, batch.labels], reading)

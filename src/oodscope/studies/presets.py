@@ -10,7 +10,15 @@ from oodscope.models.normalize import Normalize
 from oodscope.studies.shelf import Form
 from oodscope.training.augment import Augment
 
-FINE_TUNING: dict[str, Any] = {"epochs": 10, "optimiser": "sgd", "rate": 0.005, "warm_up": 0.0}
+
+def fine_tuning(epochs: int | None) -> dict[str, Any]:
+    """What changes in a training of that many `epochs` for a recipe that starts from its result."""
+    return {
+        "epochs": min(10, math.ceil(epochs / 5)) if epochs else 2,
+        "optimiser": "sgd",
+        "rate": 0.005,
+        "warm_up": 0.0,
+    }
 
 
 @dataclass(frozen=True)
@@ -31,8 +39,7 @@ class Task:
 
     @property
     def fine_tuning(self) -> dict[str, Any]:
-        """What changes in `training` for a recipe that starts from the trained network."""
-        return FINE_TUNING | {"epochs": min(FINE_TUNING["epochs"], math.ceil(self.training["epochs"] / 5))}
+        return fine_tuning(self.training["epochs"])
 
     def but(self, network: Network | None = None, test_rows: int | None = None, **training: Any) -> "Task":
         return replace(

@@ -19,7 +19,7 @@ class Reader:
         if extractor is not None and met.probe is not None:
             # The response to a synthetic input stands for the model's code and preprocessing.
             model = [extractor.model, extractor.anatomy, extractor.adapter.preprocess, met.probe.response(extractor)]
-        self.identity = digest([model, reading.size, reading.channels, reading.columns, reading.classes])
+        self._identity = digest([model, reading.size, reading.channels, reading.columns, reading.classes])
 
     @property
     def preprocessing(self) -> str:
@@ -30,12 +30,17 @@ class Reader:
         adapter = extractor.adapter
         if adapter.kind != "tensor":
             return f"that of {adapter.hub_name or 'the pretrained model'}"
-        images = reading.size and f"{reading.channels}×{reading.size[0]}×{reading.size[1]} images in [0, 1]"
-        return f"{images or 'inputs as given'}, then {adapter.preprocess or 'nothing'}"
+        shape = "×".join(map(str, self.met.probe.shape if self.met.probe else ())) or "encoded"
+        scale = " in [0, 1]" if reading.size and reading.unit_range else ""
+        return f"{shape} inputs{scale}, then {adapter.preprocess or 'nothing'}"
+
+    def key(self, data: object) -> str:
+        """Of the model, its preprocessing and the data."""
+        return digest([self._identity, data], self.met.reading)
 
     def __call__(self, data: Any, what: str = "data") -> Features:
         """An invalid input is refused by name."""
-        with self._cache.slot("features", self.identity, data) as path:
+        with self._cache.slot("features", self.key(data)) as path:
             if not path.exists():
                 source, parts = open_data(data, self.met.reading), []
                 first_batch(source, what)

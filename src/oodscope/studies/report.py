@@ -74,7 +74,11 @@ class Report:
             for name, each in self.settings.get("sets", {}).items()
         ]
         note = "With substitutes or capped sets, figures are not comparable with published tables."
-        tables += [Table("Data", ("Set", "Source", "Substitute", "Rows"), sets, note, text_columns=3)] if sets else []
+        tables += (
+            [Table("Data", ("Set", "Source", "Substitute", "Most rows read"), sets, note, text_columns=3)]
+            if sets
+            else []
+        )
         return Section("Method", tables)
 
     def write(self, folder: Path) -> None:

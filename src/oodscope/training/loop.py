@@ -1,8 +1,10 @@
 """The one training loop. Each epoch is seeded by its number, so a resumed run ends where an unbroken one would."""
 
+import inspect
 import math
+import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import asdict
 from functools import partial
 from itertools import chain, islice
@@ -26,6 +28,10 @@ WATCH_EVERY = 32  # steps between looks at the loss, each of which waits for a G
 RUNAWAY = 1000  # times the first loss
 
 
+class _DivergenceError(OodscopeError):
+    pass
+
+
 def run(training: Training, objectives: Sequence[Objective], checkpoint: Path | None = None) -> None:
     """Train the model in place and leave it in evaluation mode. After an error, it has its old weights.
 
@@ -38,10 +44,16 @@ def run(training: Training, objectives: Sequence[Objective], checkpoint: Path | 
         saved = None
         if checkpoint is not None:
             saved = Checkpoint(checkpoint, _identity(training, objectives, accelerator.num_processes))
-        with _undone_on_error(model), nullcontext() if accelerator.is_main_process else progress.shown(False):
+        quiet = nullcontext() if accelerator.is_main_process else progress.shown(False)
+        with _undone_on_error(model), _in_float32(model), quiet:
             for objective in objectives:
                 objective.begin(training)
-            _Loop(training, objectives, accelerator).run(saved)
+            try:
+                _Loop(training, objectives, accelerator).run(saved)
+            except _DivergenceError:
+                if checkpoint is not None:  # resuming would only diverge again
+                    checkpoint.unlink(missing_ok=True)
+                raise
         for objective in objectives if accelerator.is_main_process else ():
             objective.end(training)
 
@@ -55,6 +67,8 @@ class _Loop:
         self.weights = [each for each in student.parameters() if each.requires_grad]
         if not self.weights:
             raise OodscopeError("The model has no weights to train. Set requires_grad on some of its parameters.")
+        if any(getattr(module, "sparse", False) is True for module in student.modules()):
+            raise OodscopeError("The optimisers need dense gradients. Build the model's embeddings with sparse=False.")
         self.rate = settings.peak_rate(isinstance(training.extractor.adapter, Pretrained))
         optimiser = settings.optimiser_for(self.weights, self.rate)
         self.learners = [(student, optimiser), *training.side_learners]
@@ -71,6 +85,10 @@ class _Loop:
         if checkpoint is not None and done:
             progress.say(f"Resuming after epoch {done} from {checkpoint.path}")
         self.student.train()
+        for module in self.student.modules():
+            own = list(module.parameters(recurse=False))
+            if hasattr(module, "running_mean") and own and not any(each.requires_grad for each in own):
+                module.eval()  # a frozen batch normalisation keeps its statistics too
         with progress.bar("Training", epochs * count, done * count) as advance, torch.enable_grad():
             for epoch in range(done, epochs):
                 losses: list[Tensor] = []
@@ -119,7 +137,7 @@ class _Loop:
             raise self._diverged(f"the loss is {self.recent_loss:.3g}, from {self.first_loss:.3g}", epoch)
 
     def _diverged(self, sign: str, epoch: int) -> OodscopeError:
-        return OodscopeError(
+        return _DivergenceError(
             f"Training diverged in epoch {epoch + 1}: {sign}. Lower the learning rate from {self.rate:g} "
             "(rate= or --rate), or normalise the inputs."
         )
@@ -150,6 +168,20 @@ def _undone_on_error(model: nn.Module) -> Iterator[None]:
         model.eval()
 
 
+@contextmanager
+def _in_float32(model: nn.Module) -> Iterator[None]:
+    """Most steps are smaller than the rounding of a half-precision weight, so those are widened meanwhile."""
+    halves = (torch.float16, torch.bfloat16)
+    narrow = [(each, each.dtype) for each in chain(model.parameters(), model.buffers()) if each.dtype in halves]
+    for tensor, _ in narrow:
+        tensor.data = tensor.data.float()
+    try:
+        yield
+    finally:
+        for tensor, dtype in narrow:
+            tensor.grad, tensor.data = None, tensor.data.to(dtype)
+
+
 def _identity(training: Training, objectives: Sequence[Objective], processes: int) -> dict[str, Any]:
     steps = (training.augment, training.extractor.adapter.preprocess)
     return asdict(training.settings) | {
@@ -159,7 +191,14 @@ def _identity(training: Training, objectives: Sequence[Objective], processes: in
         "outliers": training.outliers and training.outliers.fingerprint(),
         "teacher": training.teacher and weights_hash(training.teacher.extractor.model),
         "classes": training.classes.names,
-        # The usual text of a function or object holds its address, which differs between runs.
-        "augmentation or preprocessing": [repr(step).partition(" at 0x")[0] for step in steps],
+        "augmentation or preprocessing": [_described(step) for step in steps],
         "processes": processes,
     }
+
+
+def _described(step: object) -> str:
+    """A function's usual text holds its address, which differs between runs, and nothing of what it does."""
+    text = re.sub(r" at 0x\w+", "", repr(step))
+    with suppress(OSError, TypeError):  # which say that it is no function, or has no source
+        text += inspect.getsource(step)  # type: ignore[arg-type]
+    return text

@@ -74,11 +74,13 @@ class Rows:
             yield Portion(self.take(own), self.labels[own.numpy()], len(rows))
 
     def fingerprint(self) -> str:
-        """Of the labels, and of the inputs unless they are drawn anew each time."""
-        digest = hashlib.sha256(np.asarray(self.labels if self.labels is not None else self.count).tobytes())
-        for start in range(0, self.count if type(self) is Rows else 0, 4096):
-            digest.update(row_hashes(self.content[start : start + 4096]).tobytes())
+        digest = hashlib.sha256(np.asarray(self.count if self.labels is None else self.labels).tobytes())
+        for inputs in self._identifying():
+            digest.update(row_hashes(inputs).tobytes())
         return digest.hexdigest()
+
+    def _identifying(self) -> Iterator[Inputs]:
+        return (self.content[start : start + 4096] for start in range(0, self.count, 4096))
 
 
 class DatasetRows(Rows):
@@ -87,6 +89,9 @@ class DatasetRows(Rows):
     def take(self, rows: Tensor) -> Inputs:
         source = open_data(Subset(self.content, rows.tolist()), replace(self.reading, batch_size=WHOLE, labels=False))
         return join([_inputs_of(batch) for batch in source.batches])
+
+    def _identifying(self) -> Iterator[Inputs]:
+        yield self.example  # which was read under the run's seed
 
 
 @dataclass
@@ -107,6 +112,11 @@ class LoaderRows(Rows):
 
     def steps(self, batch_size: int) -> int:
         return self.batches
+
+    def fingerprint(self) -> str:
+        """Of what does not depend on the order, which the loader's own generator may decide."""
+        labels = hashlib.sha256(np.sort(np.asarray(self.labels)).tobytes()).hexdigest()
+        return f"{self.batches} batches, {labels}"
 
     def epoch(self, batch_size: int, seed: int, rank: int, processes: int) -> Iterator[Portion]:
         sampler = self.content.sampler

@@ -11,11 +11,11 @@ from oodscope.data.batches import Table
 from oodscope.data.image_lists import is_image_list, read_image_list
 from oodscope.data.text import lines_of
 from oodscope.errors import OodscopeError
-from oodscope.models.networks import NETWORKS, Network, network
+from oodscope.models.networks import Network, network_from
 from oodscope.models.normalize import Normalize
 from oodscope.models.opening import adapter_for, is_model_file, open_model, open_model_file
 from oodscope.studies.benchmarks.problem import KNOWN, Problem
-from oodscope.studies.presets import FINE_TUNING
+from oodscope.studies.presets import fine_tuning
 from oodscope.training.augment import Augment
 from oodscope.training.hardware import own_randomness
 from oodscope.training.settings import Settings
@@ -44,8 +44,9 @@ def from_file(path: Path, device: str | None) -> Problem:
     if isinstance(model, Network) and training is None:
         training = {}
     title, note = spec.content.get("title", path.stem), spec.content.get("note", "")
+    tuning, record = fine_tuning((training or {}).get("epochs")), {"benchmark_file": spec.content}
     return Problem(
-        title, note, train, holdout, pool, novel, model, training, FINE_TUNING, spec.extraction(), outliers=outliers
+        title, note, train, holdout, pool, novel, model, training, tuning, spec.extraction(), None, outliers, record
     )
 
 
@@ -109,9 +110,8 @@ class _Spec:
             return None
         if is_model_file(self.place(name)):
             return open_model_file(self.place(name), None, device)
-        if name.partition(",")[0].lower() in NETWORKS:
-            kind, settings = options.parse(name)
-            return network(kind, **settings)
+        if (reference := network_from(name)) is not None:
+            return reference
         return adapter_for(str(self.place(name)) if self.place(name).is_dir() else name, None, device)
 
     def training(self) -> dict[str, Any] | None:

@@ -33,6 +33,8 @@ class Problem:
     """Options of `oodscope.extract`."""
     top_layer: str | None = None
     outliers: Any = None
+    record: Mapping[str, Any] = field(default_factory=dict)
+    """Where the model and the sets come from, if not from the catalogue."""
 
     def model_for(self, lab: Lab, recipes: Sequence[Recipe], seed: int) -> Any:
         """Trained with the recipes. The plain model is the teacher, and the start of any fine-tuning."""

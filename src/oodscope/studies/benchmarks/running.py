@@ -6,6 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from oodscope import options, progress
+from oodscope.data.batches import Table
+from oodscope.data.image_lists import is_image_list, read_image_list
 from oodscope.detectors import REGISTRY, Detector, detector
 from oodscope.errors import OodscopeError
 from oodscope.features import Needs
@@ -36,7 +38,9 @@ def benchmark(
     if name.lower() not in BENCHMARKS and not Path(name).is_file():
         raise OodscopeError(f"There is no benchmark `{name}`. Give {', '.join(BENCHMARKS)}, or a .toml file.")
     problem = built_in(name.lower(), lab) if name.lower() in BENCHMARKS else from_file(Path(name), lab.device)
-    problem = problem if outliers is None else replace(problem, outliers=outliers)
+    if outliers is not None:
+        given = read_image_list(outliers)[0] if is_image_list(outliers) else Table(outliers, label=False)
+        problem = replace(problem, outliers=given, record={**problem.record, "outliers": str(outliers)})
     for label, plan in plans.items():
         if problem.outliers is None and any("outliers" in each.takes for each in plan):
             raise OodscopeError(f"The recipe `{label}` trains on outliers. Give some with --outliers.")
@@ -59,6 +63,7 @@ def measure(
     model = problem.model_for(lab, recipes, seed)
     usual = Bench(lab, problem, model, [problem.top_layer] if problem.top_layer else ())
     run = Run(label, seed, list(problem.pool), usual.accuracy())
+    run.fitting_rows = {name: len(each) for name, each in usual.features.items() if name not in usual.tests}
     chosen = {name: _placed(each, problem) for name, each in (detectors or _all_that_fit(usual)).items()}
     benches = {repr(()): usual, repr([problem.top_layer]): usual}
     groups: dict[Bench, dict[str, Detector]] = {}

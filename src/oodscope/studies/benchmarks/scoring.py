@@ -43,6 +43,8 @@ class Run:
     """By detector."""
     verdicts: dict[str, dict[str, float]] = field(default_factory=dict)
     """The default guard's shares of each set."""
+    fitting_rows: dict[str, int] = field(default_factory=dict)
+    """Of the training data and any holdout."""
 
     def protocol(self, detector: str, pool: Sequence[str] | None = None) -> Protocol:
         """Full-spectrum, unless `pool` names fewer sets."""
@@ -150,7 +152,7 @@ class Bench:
         )
         data = [problem.train, problem.holdout, outliers, self.tests]
         code = inspect.getsource(inspect.getmodule(detector) or type(detector))
-        with self.lab.cache.slot("scores", self._reader.identity, data, detector, code) as path:
+        with self.lab.cache.slot("scores", self._reader.key(data), detector, code) as path:
             if not path.exists():
                 guard = fit(self.model, problem.train, holdout, detector, outliers=outliers, **problem.extraction)
                 scores = {name: torch.from_numpy(guard.check(inputs).score) for name, inputs in self.tests.items()}

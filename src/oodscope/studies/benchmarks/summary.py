@@ -21,7 +21,9 @@ def summarise(problem: Problem, runs: Sequence[Run], planned: int) -> Report:
     settings = {
         "seeds": list(dict.fromkeys(run.seed for run in runs)),
         "finished_runs": f"{len(runs)} of {planned}",
+        "fitting_rows": runs[0].fitting_rows,
         "test_rows": sizes,
+        **problem.record,
     }
     settings |= {"sem_layer": problem.top_layer} if problem.top_layer else {}
     return Report(problem.title, problem.note, sections, figures={"runs": [*map(figures, runs)]}, settings=settings)
