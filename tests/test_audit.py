@@ -149,8 +149,46 @@ def test_empty_and_one_row_classes():
     labels[:2], rows[1] = ["typo", "rare"], -rows[2:6].sum(dim=0)
     found = oodscope.audit(None, (rows, labels), classes=["a", "b", "c", "d", "none", "rare", "typo"])
     assert found.suggested_label[:2].tolist() == ["a", "rare"] and found.flagged.sum() == 1
-    assert re.search(r"Small classes +typo \(1\), rare \(1\).*Empty classes +none", str(found), re.DOTALL)
+    assert re.search(r"Small classes +rare \(1\), typo \(1\).*Empty classes +none", str(found), re.DOTALL)
     assert found.classifier.predict(rows[:2]).tolist() == ["a", "rare"]
+
+
+def test_named_classes_gather_spellings_and_expose_strays():
+    features = clusters(400)
+    labels = np.array(["ant", "bee", "cat", "dog"], dtype="U9")[features.labels]
+    labels[2:160:4], labels[1] = "Cat", "beee"
+    found = oodscope.audit(None, (features.embedding, labels), classes=["ant", "bee", "cat", "dog"])
+    assert found.flagged.nonzero()[0].tolist() == [1] and (found.suspicion[1], found.suggested_label[1]) == (1, "bee")
+    assert found.classifier.classes.tolist() == ["ant", "bee", "cat", "dog"] and "Not classes  beee" in str(found)
+    with pytest.raises(OodscopeError, match="Most labels"):
+        oodscope.audit(None, (features.embedding, labels), classes=["ant", "elk"])
+
+
+@pytest.mark.parametrize("kind", [int, str])
+@pytest.mark.parametrize(
+    ("values", "classes", "judged"),
+    [([-1, 0, 1, 2], None, 75), ([-1, 0, 1], None, 100), ([-1, 1], None, 100), ([-1, 0, 1], ["no", "yes"], 66)],
+)
+def test_minus_one_is_no_label_unless_it_is_on_a_scale(values, classes, judged, kind):
+    features = clusters(100, classes=len(values))
+    found = oodscope.audit(None, (features.embedding, np.array(values).astype(kind)[features.labels]), classes=classes)
+    assert (found.reason == "").sum() == judged and not found.flagged.any()
+
+
+def test_every_stored_layer_is_read():
+    rows, labels, truth = noisy()
+    stored = Features(labels=labels, layers={"first": rows, "second": torch.randn(400, 3)})
+    assert precision(oodscope.audit(None, stored), truth) > 0.99
+    with pytest.raises(OodscopeError, match="parts of a model"):
+        oodscope.audit(None, stored, layers="first")
+
+
+def test_both_commands_write_the_names_given(tmp_path):
+    data, saved = tmp_path / "data.npz", tmp_path / "c.safetensors"
+    np.savez(data, embedding=clusters(100).embedding, labels=clusters(100).labels)
+    for words in (("audit", data, "--classes", "a,b,c,d", "--classifier", saved), ("classify", saved, data)):
+        assert set(pd.read_csv(io.StringIO(run(*words).out)).label) == set("abcd")
+        assert "writes CSV" in run(*words, "--out", tmp_path / "out.parquet").err
 
 
 def test_invalid_and_unlabelled_rows_keep_their_place():
@@ -199,9 +237,19 @@ def test_the_saved_classifier_knows_its_model(model, digits, spoiled, tmp_path):
         RobustClassifier.load(path, model)
 
 
+class Stream:
+    """It can be read again, but nothing says in what order."""
+
+    def __init__(self, batch):
+        self.batch = batch
+
+    def __iter__(self):
+        yield self.batch
+
+
 @pytest.mark.parametrize("once", [False, True])
 def test_the_page_shows_the_top_inputs(once, model, spoiled, tmp_path):
-    found = oodscope.audit(model, iter([spoiled]) if once else spoiled, unseen=True, classes=["<b>", *"bcdef"])
+    found = oodscope.audit(model, Stream(spoiled) if once else spoiled, unseen=True, classes=["<b>", *"bcdef"])
     found.write_html(tmp_path / "page.html", shown=7)
     page = (tmp_path / "page.html").read_text()
     assert [int(row) for row in re.findall(r"<div>row (\d+)</div>", page)] == found.ranking[:7].tolist()

@@ -6,6 +6,12 @@ import typer
 
 from oodscope.cli import shared
 from oodscope.cli.check import SOME_INVALID
+from oodscope.errors import OodscopeError
+
+
+def require_csv(out: Path | None) -> None:
+    if out is not None and out.suffix.lower() not in ("", ".csv"):
+        raise OodscopeError(f"This command writes CSV, not {out.suffix}. End the name of --out in .csv.")
 
 
 def audit(
@@ -36,6 +42,7 @@ def audit(
 ) -> None:
     """Rank the labels by how likely each is to be wrong. Exits with 3 if any row cannot be judged."""
     shared.check_outputs([out, report, classifier], [data, weights, Path(model) if model else None])
+    require_csv(out)
 
     import oodscope
 

@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from oodscope.cli import shared
+from oodscope.cli.audit import require_csv
 from oodscope.cli.check import SOME_INVALID
 
 
@@ -24,6 +25,7 @@ def classify(
 ) -> None:
     """Label each input with an audit's robust classifier. Exits with 3 if any is invalid."""
     shared.check_outputs([out], [classifier, data, weights, Path(model) if model else None])
+    require_csv(out)
 
     import oodscope
     from oodscope import progress

@@ -24,6 +24,8 @@ class RobustClassifier:
 
     classes: Array
     """The labels that it can give, as the data had them: numbers or names."""
+    names: Array
+    """What they are called in a CSV."""
     ensemble: Ensemble
     attachment: Attachment | None
     """None where it was fitted on stored features."""
@@ -31,7 +33,9 @@ class RobustClassifier:
 
     def predict(self, inputs: Any, *, batch_size: int | None = None) -> Array:
         """Each input's label. An invalid input gets "" or −1."""
-        return np.concatenate([self._columns(seen)["label"] for seen in self._observe(inputs, batch_size)])
+        return np.concatenate(
+            [self._columns(seen, self.classes)["label"] for seen in self._observe(inputs, batch_size)]
+        )
 
     def probabilities(self, inputs: Any, *, batch_size: int | None = None) -> Array:
         """Inputs × `classes`, and NaN for an invalid input. They are not calibrated."""
@@ -45,7 +49,7 @@ class RobustClassifier:
             nonlocal invalid
             for seen in self._observe(inputs, batch_size):
                 invalid += len(seen.invalid)
-                yield self._columns(seen)
+                yield self._columns(seen, self.names)
 
         write_columns(batches(), target)
         return invalid
@@ -57,7 +61,7 @@ class RobustClassifier:
         """Write one safetensors file, which holds neither the model nor any training row."""
         levels, tensors = self.ensemble.export()
         columns = self.columns and asdict(self.columns)
-        content = {"classes": self.classes.tolist(), "levels": levels, "columns": columns}
+        content = {"classes": self.classes.tolist(), "names": self.names.tolist(), "levels": levels, "columns": columns}
         if self.attachment is not None:
             content["model"] = self.attachment.export()
             tensors |= storage.nest("model", self.attachment.response)
@@ -72,6 +76,7 @@ class RobustClassifier:
             attached = "model" in content
             classifier = cls(
                 np.array(content["classes"]),
+                np.array(content["names"]),
                 Ensemble.restore(content["levels"], tensors),
                 Attachment.restore(content["model"], storage.unnest("model", tensors)) if attached else None,
                 content["columns"] and Columns(**content["columns"]),
@@ -99,9 +104,9 @@ class RobustClassifier:
         chances[list(seen.invalid)] = np.nan
         return chances
 
-    def _columns(self, seen: Observation) -> dict[str, Array]:
+    def _columns(self, seen: Observation, classes: Array) -> dict[str, Array]:
         chances = self._probabilities(seen)
-        labels = self.classes[chances.argmax(axis=1)]
+        labels = classes[chances.argmax(axis=1)]
         labels[list(seen.invalid)] = "" if labels.dtype.kind == "U" else -1
         reasons = np.array([seen.invalid.get(row, "") for row in range(len(seen))])
         return {"input": seen.names, "label": labels, "probability": chances.max(axis=1), "reason": reasons}

@@ -91,11 +91,13 @@ class Ensemble:
 
 def levels_of(features: Features) -> dict[str, Tensor]:
     """Logits count only where there is nothing else, since a model learns to give the labels it was trained on."""
-    return features.levels or dict([next(iter(features.matrices().items()))])
+    inner = {name: rows for name, rows in features.layers.items() if name != "style"}
+    top = {} if features.embedding is None else {"embedding": features.embedding}
+    return inner | top or dict([next(iter(features.matrices().items()))])
 
 
 def _matching(features: Features, heads: dict[str, Head]) -> dict[str, Tensor]:
-    levels = features.matrices() | features.levels
+    levels = features.matrices() | features.layers
     widths = {name: head.weight.shape[1] for name, head in heads.items()}
     if any(name not in levels or levels[name].shape[1] != width for name, width in widths.items()):
         raise OodscopeError(

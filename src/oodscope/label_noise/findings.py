@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import BinaryIO
 
 import numpy as np
@@ -39,7 +38,7 @@ class Audit:
     _classes: Classes
     _fit_classifier: Callable[[], RobustClassifier]
     _reopen: Callable[[], Source] | None
-    """None for data that can be read only once."""
+    """None for a stream."""
 
     def __len__(self) -> int:
         return len(self.label)
@@ -59,9 +58,9 @@ class Audit:
         """The rows' positions, the most suspicious first and those that cannot be judged last."""
         return np.argsort(-self.suspicion, kind="stable")
 
-    @cached_property
+    @property
     def classifier(self) -> RobustClassifier:
-        """Class Gaussians on the model's features, fitted to the suggested labels."""
+        """Class Gaussians on the model's features, fitted to the suggested labels on first use."""
         return self._fit_classifier()
 
     def tables(self) -> list[Table]:
@@ -117,17 +116,20 @@ class Audit:
     def _summary(self, sizes: Counter[str], losses: Counter[str]) -> list[tuple[str, str]]:
         skipped = np.flatnonzero(self.reason != "")
         first = "".join(f"; the first, {self.input[row]}, {self.reason[row]}" for row in skipped[:1])
-        small = [f"{name} ({size})" for name, size in sizes.items() if size < FEW_ROWS]
-        emptied = [name for name in sizes if losses[name] == sizes[name]]
+        named = {name: sizes[name] for name in self._classes.names if name in sizes}
+        strays = [name for name in sizes if name not in named]
+        small = [f"{name} ({size})" for name, size in named.items() if size < FEW_ROWS]
+        emptied = [name for name in named if losses[name] == sizes[name]]
         empty = [name for name in self._classes.names if name not in sizes]
         blind = max(sizes.values()) / sizes.total()
         weak = self.agreement < blind + (1 - blind) / 10
         rows = {
-            "Rows": f"{sizes.total():,} judged, in {len(sizes)} classes",
+            "Rows": f"{sizes.total():,} judged, in {len(named)} classes",
             "Flagged": f"{losses.total():,} ({percent(losses.total() / sizes.total())}%), as probably wrong",
             "Evidence": f"the features predict {self.agreement:.0%} of the labels, and the commonest is {blind:.0%}"
             + (": TOO WEAK to rely on" if weak else ""),
             "Not judged": first and f"{len(skipped):,}{first}",
+            "Not classes": strays and f"{listing(strays)}: always flagged",
             "Small classes": small and f"{listing(small)}: too few rows for a sure answer",
             "Wholly flagged": emptied and f"{listing(emptied)}: no different from other classes in these features",
             "Empty classes": empty and f"{listing(empty)}: never suggested or predicted",

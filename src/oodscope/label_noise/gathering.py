@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -26,11 +26,10 @@ class Gathered:
     names: Array
     labels: Array
     reasons: Array
-    """Why a row cannot be judged; otherwise empty."""
+    """Why a row is invalid; otherwise empty."""
     levels: dict[str, Tensor]
-    """Of the rows that can be judged."""
     raw: Tensor | None
-    """Their inputs, if these are a few numbers each: a level that no training has touched."""
+    """The inputs, if these are a few numbers each: a level that no training has touched."""
 
 
 def gather(observations: Iterable[Observation], keep_raw: bool) -> Gathered:
@@ -40,18 +39,15 @@ def gather(observations: Iterable[Observation], keep_raw: bool) -> Gathered:
     for seen in observations:
         if seen.labels is None:
             raise OodscopeError("An audit needs labels. Give (inputs, labels), a label column, or a folder a class.")
-        unlabelled = np.flatnonzero(seen.labels == "").tolist() if seen.labels.dtype.kind == "U" else []
-        invalid = dict.fromkeys(unlabelled, "has no label") | seen.invalid
         names.append(seen.names)
         labels.append(seen.labels)
         reasons.append(np.full(len(seen), "", dtype=object))
-        reasons[-1][list(invalid)] = list(invalid.values())
-        valid = torch.from_numpy(reasons[-1] == "").nonzero()[:, 0]
+        reasons[-1][list(seen.invalid)] = list(seen.invalid.values())
         for name, values in levels_of(seen.features).items():
-            levels.setdefault(name, []).append(values.cpu().index_select(0, valid))
+            levels.setdefault(name, []).append(values.to("cpu", copy=True))
         inputs = seen.inputs
         if raw is not None and isinstance(inputs, Tensor) and _is_small(inputs, raw):
-            raw.append(inputs.cpu().flatten(1).index_select(0, valid).float())
+            raw.append(inputs.flatten(1).to("cpu", torch.float32, copy=True))
         else:
             raw = None
     joined = {name: _joined(parts, name) for name, parts in levels.items()}
@@ -81,12 +77,12 @@ def in_order(data: Any) -> Any:
 
 
 def can_be_reread(data: Any) -> bool:
-    """In the same order: not a generator, a pipe, or a dataset that decides its own order."""
+    """In the same order: a file, a folder, or something with an index. A stream may shuffle."""
     data = data.data if isinstance(data, Table) else data.dataset if isinstance(data, DataLoader) else data
     if isinstance(data, str | os.PathLike):
         path = Path(os.path.expanduser(data))
         return path.is_file() or path.is_dir()
-    return not isinstance(data, Iterator | IterableDataset)
+    return hasattr(data, "__getitem__") and not isinstance(data, IterableDataset)
 
 
 def _is_small(inputs: Tensor, earlier: list[Tensor]) -> bool:

@@ -32,7 +32,11 @@ def write_audit_page(
     found = {} if source is None else _previews(source, captions)
     pictures = [picture(found.get(row) or _name_only(names[row]), *lines) for row, lines in captions.items()]
     note = f"The {len(pictures)} most suspicious, each with its label, the likeliest other class and its suspicion."
-    note += " The data could be read only once, so they are named and not shown." if source is None else ""
+    note += (
+        " The data is a stream, which may not come in the same order again, so they are only named."
+        if source is None
+        else ""
+    )
     suspects = Section("Suspicious inputs", galleries=[Gallery("", pictures)], note=note)
     write_page(path, "oodscope audit", headline, [Section("Summary", tables), suspects])
 
