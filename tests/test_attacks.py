@@ -48,6 +48,20 @@ def test_fgsm_and_bim_follow_the_loss(model, digits):
     torch.testing.assert_close(oodscope.attack(exact, (inputs, labels), "bim"), moved)
 
 
+def test_bim_reaches_any_epsilon(linear):
+    assert (oodscope.attack(*linear, "bim", epsilon=0.3) - linear[1]).abs().max() == pytest.approx(0.3)
+
+
+def test_names_out_of_order_need_classes(model, digits):
+    (inputs, labels), names = digits["test"], np.array(["zero", "one", "two", "three", "four", "five"])
+    with pytest.raises(OodscopeError, match="classes="):
+        oodscope.attack(model, (inputs, names[labels]))
+    named = oodscope.attack(model, (inputs, names[labels]), classes=names)
+    assert torch.equal(named, oodscope.attack(model, (inputs, labels)))
+    with pytest.raises(OodscopeError, match="Give floats"):
+        oodscope.attack(model, (inputs * 255).byte(), preprocess=lambda x: x / 255)
+
+
 def test_deepfool_just_crosses_the_nearest_boundary(linear):
     model, inputs = linear
     attacked = oodscope.attack(model, inputs, "deepfool")
@@ -110,6 +124,20 @@ def test_the_protocol_counts_only_triples_that_the_attack_alone_fools(guard, mod
 def test_an_attack_that_never_succeeds_is_reported_as_such(guard, digits):
     evaluation = oodscope.evaluate_attacks(guard, digits["test"][0][:20], "fgsm,epsilon=0")
     assert evaluation.to_dict()["attacks"]["fgsm,epsilon=0"]["guards"] == {} and "100.0" in str(evaluation)
+
+
+def test_rows_that_a_guard_has_seen_are_left_out(guard, digits):
+    evaluation = oodscope.evaluate_attacks(guard, torch.cat([digits["test"][0][:20], digits["holdout"][0][:5]]), "fgsm")
+    assert (evaluation.rows, evaluation.left_out) == (20, 5)
+    with pytest.raises(OodscopeError, match=r"100% of the rows are a guard's own"):
+        oodscope.evaluate_attacks(guard, digits["train"][0][:20], "fgsm")
+
+
+@pytest.mark.parametrize(
+    "words", ["attack g d --json", "check g d --report", "evaluate g --known d --json", "add-class g new d --out"]
+)
+def test_no_command_writes_over_the_model(words, tmp_path):
+    assert "would replace" in run(*words.split(), tmp_path / "m", "--model", tmp_path / "m").err
 
 
 def test_a_guard_without_a_model_is_refused(guard, model, digits):

@@ -1,12 +1,14 @@
 """Adding classes to a fitted guard."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
 from command import run
 from hypothesis import given
 from hypothesis import strategies as st
-from synthetic import assert_same_findings
+from synthetic import assert_same_findings, tickets
 
 import oodscope
 from oodscope import Features, OodscopeError
@@ -115,6 +117,33 @@ def test_bad_classes_are_refused_and_change_nothing(name, examples, message, zoo
     assert str(zoo) == before and zoo.used.set_aside is used
 
 
+def test_recalibrating_keeps_what_it_cannot_replace(zoo):
+    examples, held = animals(8, 3, seed=2), animals(100, 3, seed=3)
+    zoo.add_class("dog", examples, held)
+    for more in (animals(3, 3, seed=4), (held[0][:5], held[1][:5])):
+        assert len(zoo.recalibrate(more).additions.classes[0].held) == 103
+    with pytest.raises(OodscopeError, match="needs labels"):
+        zoo.recalibrate(animals(200, 0, 1, 2, 3, seed=5)[0])
+    with pytest.raises(OodscopeError, match="examples that the class was added from"):
+        zoo.recalibrate(examples)
+
+
+def test_a_number_names_an_added_class_and_is_not_its_position(zoo):
+    zoo.add_class(7, animals(9, 3, seed=2)[0]).add_class(3, animals(9, 4, seed=3)[0])
+    rows = animals(30, 0, 3, 4, seed=4)[0]
+    assert zoo.added_classes == ("7", "3") and zoo.check(rows).label[:3].tolist() == ["ant", "7", "3"]
+    assert oodscope.evaluate(zoo, (rows, np.resize([0, 7, 3], 30))).sets["known"].outcome.accuracy["all"] > 0.85
+
+
+def test_a_models_guard_takes_no_features_where_it_must_recognise_rows(guard, model, digits, tmp_path):
+    features = oodscope.extract(model, digits["train"])
+    guard.save(tmp_path / "g")
+    for each in (guard, oodscope.load(tmp_path / "g")):
+        for use in (each.recalibrate, partial(each.add_class, "new"), partial(each.choose_cut, error_rate=0.1)):
+            with pytest.raises(OodscopeError, match="must be raw inputs"):
+                use(features)
+
+
 def test_a_class_that_was_named_but_had_no_rows_can_be_added():
     guard = oodscope.fit(None, animals(200, 0, 2, seed=0), animals(200, 0, 2, seed=1), classes=NAMES[:3])
     guard.add_class("dog", animals(10, 3, seed=2)).add_class("BEE", animals(10, 1, seed=3))
@@ -145,3 +174,19 @@ def test_from_the_command_line_with_a_model(guard, model, digits, trained, tmp_p
     found = added.check(sevens)
     assert ((found.label == "7") & (found.verdict == "known")).mean() > 0.75 and found.prediction.max() < 6
     assert (added.check(digits["test"]).p_value >= guard.check(digits["test"]).p_value).all()
+
+
+def test_texts_from_the_command_line_with_a_detector_tuned_on_outliers(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    lines = [f"{text}{end},{topic}" for text, topic in tickets("billing", "delivery") for end in ("", " please")]
+    (tmp_path / "tickets.csv").write_text("\n".join(["text,label", *lines]))
+    weather, music = ([text for text, _ in tickets(topic)] for topic in ("weather", "music"))
+    for name, texts in {"weather": weather[::7], "music": music[:12], "new": weather[1::7] + music[-5:]}.items():
+        (tmp_path / f"{name}.txt").write_text("\n".join(texts))
+    fit = "fit", "tickets.csv", "--detector", "mahalanobis-ensemble", "--out", "g"
+    assert "Give outliers=" in run(*fit).err
+    assert "encoder.layer." in run(*fit, "--outliers", "music.txt").out
+    assert run("add-class", "g", "weather", "weather.txt", "--out", "g").status == 0
+    rows = [line.split(",") for line in run("check", "g", "new.txt").out.splitlines()[1:]]
+    assert sum(row[1] == "weather" and row[3] != "novel" for row in rows[:-5]) >= 9
+    assert {row[3] for row in rows[-5:]} == {"novel"}

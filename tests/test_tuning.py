@@ -103,7 +103,7 @@ def test_odin_is_tuned_only_where_it_has_outliers_and_an_option_is_open(model, d
         fixed = oodscope.fit(model, *data, oodscope.detector("odin", temperature=10, step=step))
         return oodscope.evaluate_scores(fixed.check(data[1][0][tuning]).score, fixed.check(outliers).score).auroc
 
-    assert guard.detector.temperature == 10
+    assert f"odin (temperature=10, step={guard.detector.step:g})" in str(guard)
     assert auroc(guard.detector.step) >= max(auroc(0), auroc(0.01), auroc(0.2))
     assert len(guard.recalibrate(digits["holdout"]).calibration.scores) == 150
 
@@ -118,6 +118,19 @@ def test_steps_follow_the_range_of_inputs_that_are_normalised_already(model, dig
     assert oodscope.fit(model, *scaled, "mahalanobis-full", preprocess=undo).detector.step == 0.04
 
 
+def test_the_range_is_that_of_all_the_batches(model, digits):
+    train = torch.cat([digits["train"][0], 3 * digits["train"][0][:1] - 1])
+    view = oodscope.fit(model, train, digits["holdout"][0], "odin", batch_size=100).view()
+    assert (view.low, view.high) == (-1, float(train.max()))
+
+
+def test_a_class_too_small_to_tune_on_and_have_a_threshold_is_named():
+    holdout = clusters(400, seed=1)
+    holdout = holdout[(holdout.labels != 2) | (torch.arange(400) < 88)]
+    with pytest.raises(OodscopeError, match=r"These classes have fewer: 2 \("):
+        oodscope.fit(None, clusters(200), holdout, "lid", outliers=clusters(50, novel=True), per_class=True)
+
+
 def test_the_rate_holds_after_tuning_on_stored_outliers():
     guard = oodscope.fit(None, layered(600), layered(2000, 1), "lid", outliers=layered(3000, 2, shift=4))
     assert 0.03 < (guard.check(layered(4000, 3)).verdict == "novel").mean() < 0.07
@@ -125,29 +138,27 @@ def test_the_rate_holds_after_tuning_on_stored_outliers():
 
 
 def test_an_encoder_is_attacked_through_the_fitted_head(model, digits):
-    guard = oodscope.fit(model, digits["train"], digits["holdout"], "mahalanobis-ensemble", new_head=True)
-    outcome = oodscope.evaluate_attacks(guard, digits["test"], "bim,epsilon=0.2,step=0.04").attacks
+    with torch.inference_mode():
+        guard = oodscope.fit(model, digits["train"], digits["holdout"], "mahalanobis-ensemble", new_head=True)
+    outcome = oodscope.evaluate_attacks(guard, digits["test"], "bim,epsilon=0.2").attacks
     assert next(iter(outcome.values())).guards["mahalanobis-ensemble"].ranking.auroc > 0.95
 
 
-def test_a_detector_gets_a_bounded_sample_of_raw_inputs_with_their_classes(model, digits):
+def test_a_detector_gets_a_bounded_sample_of_raw_inputs(model, digits):
     class Sampling(ModelDetector, needs=Needs.LOGITS | Needs.GRADIENTS):
         def inputs_wanted(self, example):
             return example.numel()
 
-        def fit_inputs(self, inputs, labels, model):
-            self.given = inputs, labels
+        def fit_inputs(self, inputs, model):
+            self.given = inputs
 
         def score_inputs(self, inputs, features, model):
             return (features.logits - model.logits(inputs)).abs().sum(dim=1)
 
     images, labels = (part[digits["train"][1].argsort()] for part in digits["train"])
-    guard = oodscope.fit(
-        model, (images, np.array(list("abcdef"))[labels]), digits["holdout"][0], Sampling(), batch_size=16
-    )
-    inputs, classes = guard.detector.given
-    assert len(inputs) == 64 and len(classes.unique()) == 6
-    assert torch.equal(labels[torch.cdist(inputs.flatten(1), images.flatten(1)).argmin(dim=1)], classes)
+    guard = oodscope.fit(model, images, digits["holdout"][0], Sampling(), batch_size=16)
+    differences, rows = (guard.detector.given[:, None] - images).abs().flatten(2).amax(dim=2).min(dim=1)
+    assert len(rows.unique()) == 64 and not differences.any() and len(labels[rows].unique()) == 6
     assert guard.calibration.scores.max() < 1e-3  # each batch came with its own features
 
 
@@ -198,6 +209,6 @@ def test_from_the_command_line(digits, trained, tmp_path, monkeypatch):
     fit = "fit", "train.npz", "--holdout", "holdout.npz", *model, "--out", "g.safetensors"
     result = run(*fit, "--detector", "mahalanobis-ensemble,layers=block1+block2.1", "--outliers", "novel.npz")
     assert result.status == 0 and "block1, block2.1" in result.out
-    assert "against their `bim` copies" in run(*fit, "--detector", "kd-pu", "--outliers", "bim").out
-    assert "no file or folder" in run(*fit, "--detector", "lid", "--outliers", "pgd").err
+    assert "their `bim,steps=2` copies" in run(*fit, "--detector", "kd-pu", "--outliers", "bim,steps=2").out
+    assert "nor one of fgsm, bim" in run(*fit, "--detector", "lid", "--outliers", "pgd").err
     assert "layers=stages" in run("detectors").out

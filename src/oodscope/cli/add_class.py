@@ -25,7 +25,7 @@ def add_class(
     batch_size: shared.BatchSize = None,
 ) -> None:
     """Teach a guard a new class from a few examples, without training."""
-    shared.check_outputs([out], [data, holdout, weights, Path(model) if model else None])
+    shared.check_outputs([out], [data, holdout, weights, model])
     read = shared.data_reader(input_column, label_column, no_labels, encoding, decimal, sheet)
     opened = shared.open_guard(guard, model, weights, preprocess, device)
     opened.add_class(name, read(data), read(holdout), batch_size=batch_size).save(out)

@@ -27,7 +27,7 @@ def attack(
     seed: Annotated[int, typer.Option(min=0, help="For the noise.")] = 0,
 ) -> None:
     """Attack the classifier, and measure how well guards notice. The attacks do not aim at the guards."""
-    shared.check_outputs([json], [*guards, data, weights])
+    shared.check_outputs([json], [*guards, data, model, weights])
 
     import oodscope
     from oodscope.perturb.attacks import ATTACKS

@@ -41,7 +41,7 @@ def check(
     batch_size: shared.BatchSize = None,
 ) -> None:
     """Give each input a verdict. Exits with 3 if any is invalid."""
-    shared.check_outputs([out, report], [guard, data, weights, examples])
+    shared.check_outputs([out, report], [guard, data, model, weights, examples])
     chosen = format or (out.suffix.lower().lstrip(".") if out else "") or Format.CSV
     if chosen not in list(Format):
         raise OodscopeError(f"Cannot tell the format of {out}. End it in .csv, .jsonl or .parquet, or give --format.")

@@ -29,7 +29,7 @@ def cut(
     batch_size: shared.BatchSize = None,
 ) -> None:
     """Certify a confidence cut for a target error rate. `check` then adds the column `accepted`."""
-    shared.check_outputs([out], [data, weights, Path(model) if model else None])
+    shared.check_outputs([out], [data, weights, model])
     opened = shared.open_guard(guard, model, weights, preprocess, device)
     rows = shared.data_reader(input_column, label_column, False, encoding, decimal, sheet)(data)
     chosen = opened.choose_cut(rows, error_rate, assurance=assurance, known_only=not any_verdict, batch_size=batch_size)

@@ -36,7 +36,7 @@ def evaluate(
 ) -> None:
     """Measure a guard on known, shifted and novel test sets."""
     shifted_sets, novel_sets = _named(shifted or []), _named(novel or [])
-    shared.check_outputs([out, json], [guard, known, weights, *shifted_sets.values(), *novel_sets.values()])
+    shared.check_outputs([out, json], [guard, known, model, weights, *shifted_sets.values(), *novel_sets.values()])
 
     import oodscope
 

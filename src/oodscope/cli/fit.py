@@ -19,7 +19,7 @@ def fit(
     ] = False,
     detector: Annotated[str, typer.Option(help="See `oodscope detectors`. With options: knn,k=10.")] = "auto",
     outliers: Annotated[
-        str | None, typer.Option(metavar="DATA", help="Inputs to reject, or an attack such as fgsm, to tune it on.")
+        Path | None, typer.Option(metavar="DATA", help="Inputs to reject, or an attack such as fgsm, to tune it on.")
     ] = None,
     false_alarm: Annotated[float, typer.Option(help="The share of ordinary inputs that may be called novel.")] = 0.05,
     assurance: Annotated[float | None, typer.Option(help="0.95 makes the rate hold with 95% confidence.")] = None,
@@ -47,12 +47,11 @@ def fit(
     """Fit a guard. With no model, a pretrained encoder and a classifier are supplied."""
     if unseen and holdout is not None:
         raise OodscopeError("Give either --holdout or --unseen, not both.")
-    shared.check_outputs([out], [data, holdout, weights, *(Path(each) for each in (model, outliers) if each)])
+    shared.check_outputs([out], [data, holdout, weights, model, outliers])
     size, (name, settings) = shared.image_size(image_size), options.parse(detector)
 
     import oodscope
     from oodscope.guard.splitting import never_trained_on
-    from oodscope.perturb.attacks import ATTACKS
 
     network, function = shared.model_and_preprocess(model, weights, preprocess, device)
     function = shared.normalised(function, mean, std)
@@ -66,7 +65,7 @@ def fit(
         oodscope.detector(name, **settings),
         false_alarm,
         unseen=read(data) if holdout is None else None,
-        outliers=outliers if outliers is None or outliers in ATTACKS else read(Path(outliers)),
+        outliers=read(outliers),
         classes=shared.names(classes),
         preprocess=function,
         assurance=assurance,

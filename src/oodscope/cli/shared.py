@@ -118,9 +118,9 @@ def open_guard(
     return load(path, network, preprocess=function, device=device)
 
 
-def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path | None]) -> None:
+def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path | str | None]) -> None:
     """Refuse, before any long work, an output that cannot be written or that would replace an input."""
-    taken = {path.resolve() for path in inputs if path is not None}
+    taken = {Path(path).resolve() for path in inputs if path}  # --model is text, as it may also be a name
     for path in filter(None, outputs):
         if path.resolve() in taken:
             raise OodscopeError(f"Writing {path} would replace another file of this command. Choose another name.")

@@ -23,6 +23,15 @@ class Classes:
     """Whether the label 3 means the class named "3", or else the fourth class."""
     aliases: tuple[str, ...] = ()
     """What the data calls the classes, where that differs."""
+    added: int = 0
+    """How many of the last were added to a guard. One of those that is named by a number is found by that alone."""
+
+    @cached_property
+    def _by_number(self) -> dict[int, int]:
+        """What a whole number means, where the names are not numbers."""
+        last = list(enumerate(self.names))[len(self.names) - self.added :]
+        named = {int(name): position for position, name in last if WHOLE_NUMBER.fullmatch(name)}
+        return {position: position for position in range(len(self.names)) if position not in named.values()} | named
 
     @cached_property
     def _positions(self) -> dict[str, int]:
@@ -32,7 +41,7 @@ class Classes:
         for position, name in enumerate(self.names):
             for spelling in {_loosely(part) for part in (name, *name.split(","))}:
                 loose[spelling] = -1 if spelling in loose else position
-        numbers = {} if self.numbers_are_names else {str(position): position for position in range(len(self.names))}
+        numbers = {} if self.numbers_are_names else {str(n): position for n, position in self._by_number.items()}
         exact = {name: position for names in (self.names, self.aliases) for position, name in enumerate(names)}
         return numbers | loose | exact
 
@@ -46,9 +55,12 @@ class Classes:
 
     def find(self, labels: Array) -> Array:
         """Each label's class index, or −1."""
-        if labels.dtype.kind == "i" and not self.numbers_are_names:
+        positions = labels.dtype.kind == "i" and not self.numbers_are_names
+        if positions and not self.added:
             return np.where((labels >= 0) & (labels < len(self.names)), labels, -1)
         distinct, inverse = np.unique(labels, return_inverse=True)
+        if positions:
+            return np.fromiter((self._by_number.get(number, -1) for number in distinct.tolist()), np.int64)[inverse]
         found = (self._positions.get(name, self._positions.get(_loosely(name), -1)) for name in _texts(distinct))
         return np.fromiter(found, np.int64)[inverse]
 
@@ -69,10 +81,11 @@ class Classes:
         new = np.unique(labels[self.find(labels) < 0])
         if not len(new) or (new.dtype.kind == "i" and not self.numbers_are_names):
             return self
-        return self.followed_by(filter(None, _texts(new)))
+        return Classes((*self.names, *filter(None, _texts(new))), self.numbers_are_names)
 
-    def followed_by(self, names: Iterable[str]) -> "Classes":
-        return replace(self, names=(*self.names, *(name for name in names if name not in self.names)))
+    def with_added(self, names: Iterable[str]) -> "Classes":
+        new = [name for name in names if name not in self.names]
+        return replace(self, names=(*self.names, *new), added=len(new))
 
 
 def choose_classes(
@@ -116,7 +129,7 @@ def choose_classes(
     return max(fitting, key=lambda reading: int((reading.find(labels) == predictions).sum()))
 
 
-def require_agreement(classes: Classes, truth: Array, predictions: Array) -> None:
+def require_agreement(classes: Classes, truth: Array, predictions: Array, what: str = "holdout") -> None:
     """Refuse labels that the model does not predict better than chance, or that it predicts as each other."""
     count = len(classes.names)
     present, sizes = np.unique(truth, return_counts=True)
@@ -128,7 +141,7 @@ def require_agreement(classes: Classes, truth: Array, predictions: Array) -> Non
         chance, margin = blind, (1 - blind) / 20
     if accuracy <= chance + margin:
         raise OodscopeError(
-            f"The model's accuracy on the holdout is {accuracy:.1%}, near chance ({chance:.1%}). Check that "
+            f"The model's accuracy on the {what} is {accuracy:.1%}, near chance ({chance:.1%}). Check that "
             f"its weights are loaded and its preprocessing is applied. If so, the labels are out of order. "
             f"{ORDER_REMEDY}"
         )

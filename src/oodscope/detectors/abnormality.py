@@ -6,6 +6,7 @@ changed; one trained with the `reconstruction` recipe keeps more of its input in
 """
 
 import math
+from typing import ClassVar
 
 import torch
 from torch import Generator, Tensor, nn
@@ -29,6 +30,8 @@ SAMPLE_VALUES, FEWEST_ROWS, MOST_ROWS = 2**26, 20, 12_000
 
 class Abnormality(ModelDetector, name="abnormality", needs=Needs.LOGITS | Needs.EMBEDDING | Needs.GRADIENTS):
     """Learned log-odds that the input is distorted, from how badly it is rebuilt (Hendrycks & Gimpel 2017)."""
+
+    also_holds: ClassVar[str] = "the mean training input and a decoder trained to rebuild inputs"
 
     distortions: str | None = None
     """What the head learns to flag, such as `noise+blur+turn`. By default all that suit the inputs' shape."""
@@ -58,7 +61,7 @@ class Abnormality(ModelDetector, name="abnormality", needs=Needs.LOGITS | Needs.
         self._distortions_for(example[None])  # to refuse before the training data is read
         return self.rows or max(128, min(MOST_ROWS, SAMPLE_VALUES // example.numel()))
 
-    def fit_inputs(self, inputs: Tensor, labels: Tensor | None, model: View) -> None:
+    def fit_inputs(self, inputs: Tensor, model: View) -> None:
         if len(inputs) < FEWEST_ROWS:
             raise OodscopeError(f"`abnormality` needs at least {FEWEST_ROWS} training rows, not {len(inputs)}.")
         random = Generator().manual_seed(self.seed)

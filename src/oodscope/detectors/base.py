@@ -57,6 +57,9 @@ class Detector:
     negatives: ClassVar[Negatives] = "unused"
     """Whether it is tuned against the user's outliers. If "required" and there are none, FGSM copies stand in."""
 
+    also_holds: ClassVar[str] = ""
+    """What else of the training data a saved detector reveals, in words."""
+
     def __init_subclass__(cls, name: str | None = None, needs: Needs | None = None) -> None:
         dataclasses.dataclass(cls, kw_only=True, eq=False)
         if needs is not None:
@@ -232,8 +235,8 @@ class ModelDetector(Detector, needs=Needs.LOGITS | Needs.GRADIENTS):
         """How many raw training inputs like this one `fit_inputs` should get."""
         return 0
 
-    def fit_inputs(self, inputs: Tensor, labels: Tensor | None, model: View) -> None:
-        """Set fitted tensors from a uniform sample of raw training inputs, with their class indices."""
+    def fit_inputs(self, inputs: Tensor, model: View) -> None:
+        """Set fitted tensors from a uniform sample of raw training inputs."""
 
     def tune_inputs(self, ordinary: Sequence[Tensor], negatives: Sequence[Tensor], model: View) -> None:
         """As `tune`, on batches of raw inputs."""

@@ -10,7 +10,7 @@ from torch import Tensor
 from oodscope.arrays import full_precision
 from oodscope.detectors.base import ModelDetector, Negatives, Supplied
 from oodscope.detectors.mahalanobis import Mahalanobis, MahalanobisPlusPlus
-from oodscope.detectors.weighted import Layered, Weighted
+from oodscope.detectors.weighted import Layered, Signed, Weighted
 from oodscope.features import Features, Needs
 from oodscope.models.view import View, input_gradient, tracking
 from oodscope.options import choice
@@ -21,7 +21,7 @@ STEPS = (0, 0.0005, 0.001, 0.0014, 0.002, 0.005, 0.01)  # shares of the inputs' 
 KINDS = {"raw": [Mahalanobis], "unit": [MahalanobisPlusPlus], "both": [Mahalanobis, MahalanobisPlusPlus]}
 
 
-class _Options(Layered):
+class _Options(Layered, Signed):
     lengths: str = "raw"
     """Of each layer's rows: "raw", as in the paper; "unit", as in `mahalanobis++`; or "both", as two signals."""
     signed: bool = False
@@ -30,7 +30,6 @@ class _Options(Layered):
     def _check_options(self) -> None:
         super()._check_options()
         choice(self.lengths, f"`lengths` of `{self.name}`", KINDS)
-        choice(self.signed, f"`signed` of `{self.name}`", (True, False))
 
     def requests(self, available: Needs) -> list[Request]:
         return [*(LevelMoments(kind.normalised) for kind in KINDS[self.lengths]), SampleOf()]

@@ -18,20 +18,22 @@ from oodscope.stats.weighing import Weighing
 SCALING_ROWS = 1000
 
 
-class Weighted(Detector):
-    """A weighted sum of `_signals`: an equal one once fitted, and a logistic regression's once tuned."""
-
-    negatives: ClassVar[Negatives] = "required"
-
+class Signed(Detector):
     signed: bool = True
     """Whether a weight may be negative."""
-
-    centres: Tensor = fitted()
-    weights: Tensor = fitted()
 
     def _check_options(self) -> None:
         super()._check_options()
         choice(self.signed, f"`signed` of `{self.name}`", (True, False))
+
+
+class Weighted(Signed):
+    """A weighted sum of `_signals`: an equal one once fitted, and a logistic regression's once tuned."""
+
+    negatives: ClassVar[Negatives] = "required"
+
+    centres: Tensor = fitted()
+    weights: Tensor = fitted()
 
     def _signals(self, features: Supplied) -> Tensor:
         """One row of numbers an input."""

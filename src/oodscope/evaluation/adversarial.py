@@ -15,6 +15,7 @@ from oodscope.errors import OodscopeError
 from oodscope.evaluation.attacking import TENSORS_ONLY, USUAL_NOISE, Noise, Triples
 from oodscope.guard.findings import Findings
 from oodscope.guard.guard import Guard
+from oodscope.guard.holdout import hashes_of
 from oodscope.metrics.ranking import Ranking, evaluate_scores
 from oodscope.perturb.attacks import ATTACKS, named_attack, require_gradients
 from oodscope.report.tables import Table, percent, with_interval
@@ -60,6 +61,8 @@ class AttackEvaluation:
     """To read as attributes, print, or write as JSON."""
 
     rows: int
+    left_out: int
+    """Further rows, which a guard was fitted, tuned or calibrated on."""
     noise: Noise
     attacks: dict[str, AttackOutcome]
 
@@ -81,7 +84,7 @@ class AttackEvaluation:
         kept = (
             f"Of {self.rows:,} inputs, a triple is kept where the clean and noisy copies are classified rightly and "
             f"the attacked one is not. The noise's deviation is {self.noise}."
-        )
+        ) + (f" {self.left_out:,} other inputs were left out, as a guard had seen them." if self.left_out else "")
         shares = f"Percent of each kind of copy called novel / called novel or shifted. {CAVEAT}"
         return [
             Table("Accuracy under attack", ("Attack", *COPIES, "Triples", "Median L2"), strength, kept),
@@ -103,7 +106,7 @@ class AttackEvaluation:
             name: vars(each) | {"guards": {guard: figures(found) for guard, found in each.guards.items()}}
             for name, each in self.attacks.items()
         }
-        return {"rows": self.rows, "noise": self.noise, "attacks": attacks}
+        return {"rows": self.rows, "left_out": self.left_out, "noise": self.noise, "attacks": attacks}
 
     def write_json(self, path: storage.PathLike) -> None:
         storage.write_text(path, json.dumps(self.to_dict(), indent=2) + "\n")
@@ -163,17 +166,26 @@ def evaluate_attacks(
     first = next(iter(guards.values()))
     if (model := first.view()) is None or not first.class_order.names:
         raise OodscopeError(f"{TENSORS_ONLY} Fit and open the guard with its model.")
-    tallies, rows, random = {text: _Tally() for text in runs}, 0, torch.Generator().manual_seed(seed)
+    used = np.concatenate([hashes for each in guards.values() for hashes in vars(each.used).values()])
+    rows = left_out = 0
+    tallies, random = {text: _Tally() for text in runs}, torch.Generator().manual_seed(seed)
     for seen, found in first.stream(data, batch_size=batch_size, labels=True, what="data to attack"):
         seen.require_valid("data to attack")
         if not isinstance(seen.inputs, Tensor):
             raise OodscopeError(TENSORS_ONLY)
-        if not rows:
+        if not seen.start:
             require_gradients(model, seen.inputs)
         truth = found.prediction if seen.labels is None else first.all_classes.encode(seen.labels, "data to attack")
-        rows, right = rows + len(seen), truth == found.prediction
+        fresh = ~np.isin(hashes_of(seen), used)
+        rows, left_out = rows + int(fresh.sum()), left_out + int((~fresh).sum())
+        right = fresh & (truth == found.prediction)
         inputs, classes = seen.inputs[right].to(model.device), torch.from_numpy(truth[right]).to(model.device)
         for text, run in runs.items() if right.any() else ():
             triples = Triples.of(model, inputs, run(model, inputs, classes), classes, noise, random)
             tallies[text].add(triples, guards, model.span)
-    return AttackEvaluation(rows, noise, {text: tally.outcome(rows) for text, tally in tallies.items()})
+    if left_out > rows:
+        raise OodscopeError(
+            f"{left_out / (rows + left_out):.0%} of the rows are a guard's own training or holdout rows. Give test "
+            "rows that neither it nor the model has seen."
+        )
+    return AttackEvaluation(rows, left_out, noise, {text: tally.outcome(rows) for text, tally in tallies.items()})

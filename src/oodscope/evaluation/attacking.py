@@ -1,5 +1,6 @@
 """`attack`: adversarial copies of raw inputs, and the triples on which their detection is measured."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from oodscope import progress
 from oodscope.arrays import as_array
-from oodscope.data.classes import choose_classes
+from oodscope.data.classes import choose_classes, require_agreement
 from oodscope.errors import OodscopeError
 from oodscope.guard.holdout import Holdout
 from oodscope.models.connecting import Options, connect
@@ -28,6 +29,7 @@ def attack(
     data: Any,
     method: str = "fgsm",
     *,
+    classes: Sequence[object] | None = None,
     preprocess: Any = None,
     batch_size: int | None = None,
     device: str | None = None,
@@ -39,6 +41,7 @@ def attack(
         model: a classifier, which gets the inputs after `preprocess`.
         data: as for `fit`. Without labels, each input is led away from the model's own answer.
         method: "fgsm", "bim", "deepfool" or "cw".
+        classes: the class names, in the order of the model's outputs.
         options: the attack's, such as `epsilon=0.03`. Sizes are shares of the inputs' range.
     """
     run = named_attack(method, **options)
@@ -49,13 +52,16 @@ def attack(
         raise OodscopeError(TENSORS_ONLY)
     if len({batch.shape[1:] for batch in rows.inputs}) > 1:
         raise OodscopeError("The inputs differ in shape. Attack those of one shape at a time.")
-    classes = logits.argmax(dim=1)
+    answers = as_array(logits.argmax(dim=1))
     if rows.labels is not None:
-        order = choose_classes(logits.shape[1], None, met.source.classes, [rows.labels], rows.labels, as_array(classes))
-        classes = torch.from_numpy(order.find(rows.labels)).to(classes)
-    view = View.over(met.extractor, min(float(b.min()) for b in rows.inputs), max(float(b.max()) for b in rows.inputs))
+        named, stated = met.extractor.adapter.classes if classes is None else classes, met.source.classes
+        order = choose_classes(logits.shape[1], named, stated, [rows.labels], rows.labels, answers, classes is None)
+        if rows.labels.dtype.kind == "U":  # names leave the order of the outputs open
+            require_agreement(order, order.find(rows.labels), answers, "data")
+        answers = order.find(rows.labels)
+    view = View.over(met.extractor, *met.extractor.range_seen or (0, 1))
     require_gradients(view, rows.inputs[0])
-    parts = iter(classes.split([len(batch) for batch in rows.inputs]))
+    parts = iter(torch.from_numpy(answers).to(view.device).split([len(batch) for batch in rows.inputs]))
     batches = progress.track(rows.inputs, "Attacking", len(rows))
     return torch.cat([run(view, batch.to(view.device), next(parts)).to(batch) for batch in batches])
 

@@ -19,13 +19,12 @@ def checked_name(name: object, classes: Classes, additions: Additions) -> str:
     text = str(name).strip()
     if name is None or not text:
         raise OodscopeError("A new class needs a name. Give one that is not empty.")
-    every = classes.followed_by(additions.names)
-    index = int(every.find(np.array([text]))[0])
-    if 0 <= index < len(classes.names) and index in additions.trained_labels:
+    added, own = (int(each.find(np.array([text]))[0]) for each in (Classes(additions.names, True), classes))
+    if own >= 0 and own in additions.trained_labels:
         raise OodscopeError(
-            f"`{text}` already means the classifier's class `{classes.names[index]}`. Choose another name."
+            f"`{text}` already means the classifier's class `{classes.names[own]}`. Choose another name."
         )
-    return text if index < 0 else every.names[index]
+    return additions.names[added] if added >= 0 else classes.names[own] if own >= 0 else text
 
 
 def rows_of(name: str, observations: Iterable[Observation], what: str) -> Holdout:
@@ -73,9 +72,28 @@ def apart_by_class(
     rows: Holdout, classes: Classes, added: tuple[str, ...], used: UsedRows
 ) -> tuple[Holdout, dict[str, Holdout]]:
     """A holdout's rows of the classifier's own classes, and those of each added class that did not fit it."""
-    if rows.labels is None or not added:
+    if not added:
         return rows, {}
-    every = classes.followed_by(added)
+    if rows.labels is None:
+        raise OodscopeError(
+            f"The holdout needs labels, as the guard has added classes ({listing(added)}): their rows would raise "
+            "the other classes' threshold. Label the rows."
+        )
+    every = classes.with_added(added)
     names, fresh = every.labels_of(every.find(rows.labels)), ~np.isin(rows.hashes, used.set_aside)
+    of_added = np.isin(names, added)
+    if of_added.all() and not fresh.any():
+        raise OodscopeError("The holdout's rows are the examples that the class was added from. Give other rows of it.")
     own = {name: rows.where(fresh & (names == name)) for name in added}
-    return rows.where(~np.isin(names, added)), {name: each for name, each in own.items() if len(each)}
+    return rows.where(~of_added), {name: each for name, each in own.items() if len(each)}
+
+
+def with_held(
+    additions: Additions, held: dict[str, Holdout], scorer: Scorer, used: UsedRows, promise: Promise
+) -> Additions:
+    """Rows that are enough for a threshold replace their class's; fewer join them, less any that it had."""
+    for name, rows in held.items():
+        few = len(rows) < promise.rows_needed
+        fresh = rows.where(~np.isin(rows.hashes, used.calibration)) if few else rows
+        additions = additions.with_held(name, kept(fresh, scorer, HELD_KEPT), keep_old=few)
+    return additions

@@ -87,8 +87,10 @@ class Additions:
         gaussians = self.gaussians.including(examples.embedding, label.expand(len(examples)))
         return replace(self, gaussians=gaussians, classes=tuple(classes.values()))
 
-    def with_held(self, held: dict[str, Rows]) -> Self:
-        return replace(self, classes=tuple(replace(each, held=held.get(each.name, each.held)) for each in self.classes))
+    def with_held(self, name: str, rows: Rows, keep_old: bool) -> Self:
+        classes = {each.name: each for each in self.classes}
+        held = classes[name].held.followed_by(rows, HELD_KEPT) if keep_old else rows
+        return replace(self, classes=tuple((classes | {name: replace(classes[name], held=held)}).values()))
 
     @torch.no_grad()
     @full_precision()

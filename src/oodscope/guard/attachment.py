@@ -38,6 +38,8 @@ class Attachment:
         preprocess: Json | str | None = "own" if adapter.kind != "tensor" else None
         if adapter.preprocess is not None:
             preprocess = vars(adapter.preprocess) if isinstance(adapter.preprocess, Normalize) else "custom"
+        if extractor.range_seen is not None:
+            probe = replace(probe, low=extractor.range_seen[0], high=extractor.range_seen[1])
         weights, response = weights_hash(extractor.model), probe.response(extractor)
         attachment = cls(extractor.anatomy, input_shape, preprocess, adapter.hub_name, weights, probe, response)
         attachment._connection = extractor, WeightsWatch(extractor.model)

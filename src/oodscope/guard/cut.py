@@ -42,7 +42,7 @@ class Cut:
         return self.accepted / self.rows
 
     def accepts(self, found: Findings) -> Array:
-        """Whether to act on each prediction."""
+        """Whether to act on each label."""
         accepted: Array = _eligible(found, self.known_only) & (found.confidence >= self.confidence)
         return accepted
 

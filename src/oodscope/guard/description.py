@@ -131,4 +131,5 @@ def _held(scorer: Scorer, additions: Additions | None) -> str:
     sample = f"a sample of {rows:,} training feature rows, " if rows else ""
     if added := sum(len(each.examples) + len(each.held) for each in (additions.classes if additions else ())):
         sample += f"{added:,} feature rows of added classes, "
+    sample += f"{scorer.detector.also_holds}, " if scorer.detector.also_holds else ""
     return f"{sample}statistics, scores and row hashes; no inputs, paths or code"

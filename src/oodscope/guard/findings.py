@@ -22,7 +22,7 @@ class Findings:
     label: Array
     """The name of that class, or of a class added to the guard."""
     confidence: Array
-    """The chance that the prediction is right, calibrated on the holdout."""
+    """The chance that the label is right, calibrated on the holdout unless it is an added class."""
     softmax: Array
     """The largest softmax probability, uncalibrated."""
     score: Array

@@ -9,7 +9,6 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
-from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, SequentialSampler
 
 from oodscope import detectors
@@ -24,7 +23,7 @@ from oodscope.guard.attachment import Attachment
 from oodscope.guard.calibration import Calibration
 from oodscope.guard.conformal import Promise
 from oodscope.guard.guard import Guard
-from oodscope.guard.holdout import Holdout, hashes_of, require_mostly_unseen
+from oodscope.guard.holdout import Holdout, require_mostly_unseen
 from oodscope.guard.learner import Learner
 from oodscope.guard.splitting import Spool, held_out
 from oodscope.guard.tuning import Tuning
@@ -125,9 +124,9 @@ def fit(
             learner.update(rows)
     scorer, held = learner.finish(promise)
     attachment = None if extractor is None or met.probe is None else Attachment.of(extractor, met.probe)
-    view = scorer.view(extractor, met.probe)
+    view = None if attachment is None else scorer.view(extractor, attachment.probe)
     learner.fit_inputs(view)
-    held = tuning.run(scorer, held, view, learner.used, promise)
+    held = tuning.run(scorer, held, view, learner.used, promise, learner.classes)
     calibration = Calibration.on(held, scorer, view, learner.classes, promise)
     learner.used.add_calibration(held.hashes)
     return Guard(
@@ -162,10 +161,7 @@ def _check_arguments(train: Any, holdout: Any, unseen: Any, groups: Any, promise
 def _training_rows(extractor: Extractor | None, source: Source, keep_inputs: bool) -> Iterator[Holdout]:
     """Reads the training data after the holdout, and refuses it if their inputs differ in shape."""
     held_shapes = set() if extractor is None else extractor.take_shapes()
-    for seen in observe(extractor, source, "Reading the training data"):
-        seen.require_valid("training data")
-        inputs = [seen.inputs.clone()] if keep_inputs and isinstance(seen.inputs, Tensor) else []
-        yield Holdout(seen.features.with_labels(None), seen.labels, hashes_of(seen), inputs)
+    yield from Holdout.batches(observe(extractor, source, "Reading the training data"), keep_inputs, "training data")
     if extractor is not None:
         if len(held_shapes) == len(extractor.shapes_seen) == 1 and held_shapes != extractor.shapes_seen:
             raise OodscopeError(

@@ -17,7 +17,7 @@ from oodscope.detectors import Detector
 from oodscope.errors import OodscopeError
 from oodscope.features import Features
 from oodscope.guard import adding
-from oodscope.guard.additions import HELD_KEPT, Additions
+from oodscope.guard.additions import Additions
 from oodscope.guard.attachment import Attachment
 from oodscope.guard.calibration import Calibration, predictions_from
 from oodscope.guard.confidence import Confidence
@@ -52,7 +52,7 @@ class Guard:
     @property
     def all_classes(self) -> Classes:
         """The classifier's own, which are `class_order`, and then those added."""
-        return self.class_order.followed_by(self.added_classes)
+        return self.class_order.with_added(self.added_classes)
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -93,8 +93,8 @@ class Guard:
         """Set new thresholds, without refitting, and return this guard. What is left out stays as it is.
 
         The options are those of `fit`. Rows that the guard recognises as having shaped its detector are
-        left out of the new holdout. Rows labelled as an added class set that class's threshold. A cut is
-        dropped, as it was certified for the old thresholds.
+        left out of the new holdout. Rows labelled as an added class set that class's threshold: on their own
+        if there are enough, or else with those it has. A cut is dropped, as it was certified for the old thresholds.
         """
         old = self.calibration.promise
         promise = replace(
@@ -110,14 +110,14 @@ class Guard:
         seen = self._observe(holdout, model, batch_size, True, "holdout", raw_only=True)
         rows = Holdout.join(Holdout.batches(seen, self.scorer.reruns_model, "holdout"))
         rows, added = adding.apart_by_class(rows, self.class_order, self.added_classes, self.used)
-        held = {name: adding.kept(own, self.scorer, HELD_KEPT) for name, own in added.items()}
-        if held and not len(rows):
+        additions = self.additions and adding.with_held(self.additions, added, self.scorer, self.used, promise)
+        if added and not len(rows):
             self.calibration = self.calibration.promising(promise, self.class_order)
         else:
             rows, confidence = self.used.fresh(rows, promise), self.calibration.confidence
             self.calibration = Calibration.on(rows, self.scorer, model, self.class_order, promise, confidence)
         self.used.add_calibration(np.concatenate([each.hashes for each in (rows, *added.values())]))
-        self.additions, self.cut = self.additions and self.additions.with_held(held), None
+        self.additions, self.cut = additions, None
         return self
 
     def add_class(self, name: object, examples: Any, holdout: Any = None, *, batch_size: int | None = None) -> Self:
@@ -134,13 +134,13 @@ class Guard:
         """
         if self.additions is None:
             raise OodscopeError(
-                "This guard keeps no class Gaussians to add to. Fit it again, with a detector that reads the "
-                "embedding, such as `auto` or `mahalanobis`."
+                "This guard keeps no class Gaussians to add to: its detector reads no embedding, or an earlier "
+                "oodscope saved it. Fit it again, with a detector that reads the embedding."
             )
         text, model = adding.checked_name(name, self.class_order, self.additions), self.view()
 
         def read(data: Any, what: str) -> Holdout:
-            return adding.rows_of(text, self._observe(data, model, batch_size, True, what), what)
+            return adding.rows_of(text, self._observe(data, model, batch_size, True, what, raw_only=True), what)
 
         rows = read(examples, f"class `{text}`")
         others = None if holdout is None else read(holdout, f"holdout of `{text}`")
@@ -170,7 +170,9 @@ class Guard:
             assurance: the chance, over the draw of `data`, that the rate holds.
             known_only: False lets the confidence alone decide, also for shifted and novel inputs.
         """
-        batches = self.stream(data, batch_size=batch_size, labels=True, what="data for the cut")
+        model = self.view()
+        observed = self._observe(data, model, batch_size, True, "data for the cut", raw_only=True)
+        batches = ((seen, self._judge(seen, model)) for seen in observed)
         self.cut = Cut.choose(batches, self.all_classes, self.used, error_rate, assurance, known_only)
         return self.cut
 
@@ -210,12 +212,18 @@ class Guard:
         extractor = None if model is None else model.extractor
         reading = Reading(batch_size, labels=labels, classes=self.classes, columns=self.columns)
         source = open_data(data, reading if self.attachment is None else self.attachment.reading(reading))
-        if not isinstance(first_batch(source, what).inputs, Features) and extractor is None and self.attachment:
+        stored = isinstance(first_batch(source, what).inputs, Features)
+        if self.attachment is not None and stored and raw_only:
+            raise OodscopeError(
+                f"The {what} must be raw inputs, not features: this guard was fitted on a model's inputs, and could "
+                "not tell which rows it has seen."
+            )
+        if self.attachment is not None and not stored and extractor is None:
             raise OodscopeError(
                 "This guard needs its model to check raw inputs. Open it with oodscope.load(path, model), "
                 "or name the model with --model."
             )
-        return observe(extractor, source, f"Reading the {what}", raw_only)
+        return observe(extractor, source, f"Reading the {what}")
 
     @torch.inference_mode()
     def _judge(self, seen: Observation, model: View | None) -> Findings:

@@ -36,12 +36,16 @@ class Holdout:
     def batches(observations: Iterable[Observation], keep_inputs: bool, what: str) -> Iterator["Holdout"]:
         for seen in observations:
             seen.require_valid(what)
-            inputs = [seen.inputs.clone()] if keep_inputs and isinstance(seen.inputs, Tensor) else []
-            yield Holdout(seen.features.with_labels(None).map(torch.clone), seen.labels, hashes_of(seen), inputs)
+            inputs = [seen.inputs] if keep_inputs and isinstance(seen.inputs, Tensor) else []
+            yield Holdout(seen.features.with_labels(None), seen.labels, hashes_of(seen), inputs)
+
+    def copy(self) -> "Holdout":
+        """For rows that are kept: whoever gave them may reuse its buffers."""
+        return Holdout(self.features.map(torch.clone), self.labels, self.hashes, [*map(torch.clone, self.inputs)])
 
     @staticmethod
     def join(batches: Iterable["Holdout"]) -> "Holdout":
-        parts = list(batches)
+        parts = [batch.copy() for batch in batches]
         if not parts:
             raise OodscopeError("The holdout is empty. Give rows that the model was not trained on.")
         return Holdout(
@@ -79,7 +83,7 @@ class Sampler:
 
     def update(self, rows: Holdout) -> None:
         if (keep := rows.hashes <= self._limit).any():
-            self._parts.append(rows.where(keep))
+            self._parts.append(rows.where(keep).copy())
         if sum(map(len, self._parts)) > 1.25 * self._size:
             self._limit = self.finish().hashes.max()
 

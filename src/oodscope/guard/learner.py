@@ -112,8 +112,7 @@ class Learner:
         sample = self._sampler.finish()
         if len({batch.shape[1:] for batch in sample.inputs}) > 1:
             raise OodscopeError(f"`{self._detector.name}` needs inputs of one shape. Resize, crop or pad them.")
-        labels = None if sample.labels is None else torch.from_numpy(self.classes.find(sample.labels))
-        self._detector.fit_inputs(torch.cat(sample.inputs), labels, model)
+        self._detector.fit_inputs(torch.cat(sample.inputs), model)
 
 
 def _with_logits(summary: Summary, head: Head) -> Summary:

@@ -38,9 +38,9 @@ class Scorer:
     def reruns_model(self) -> bool:
         return isinstance(self.detector, ModelDetector)
 
-    def view(self, extractor: Extractor | None, probe: Probe | None) -> View | None:
+    def view(self, extractor: Extractor | None, probe: Probe) -> View | None:
         """The model as the detector sees it."""
-        if extractor is None or probe is None:
+        if extractor is None:
             return None
         self.to(extractor.device)
         return View.over(extractor, probe.low, probe.high, self.head if self.own_head else None)

@@ -1,16 +1,18 @@
 """Tuning a detector on holdout rows that are set aside, against the user's outliers or attacked copies."""
 
+import os
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 from torch import Tensor
 
-from oodscope import progress
+from oodscope import options, progress
 from oodscope.data.batches import Reading, Source, Table
+from oodscope.data.classes import Classes
 from oodscope.data.opening import open_data
 from oodscope.detectors import REGISTRY, Detector, ModelDetector
-from oodscope.errors import OodscopeError
+from oodscope.errors import OodscopeError, listing
 from oodscope.features import Features
 from oodscope.guard.conformal import Promise
 from oodscope.guard.holdout import Holdout, Sampler, UsedRows
@@ -44,16 +46,28 @@ class Tuning:
     def plan(cls, detector: Detector, outliers: Any, reading: Reading) -> Self:
         """Opens the outliers, so that a mistake in them shows before the long pass."""
         if outliers is None:
-            return cls.plan(detector, "fgsm", reading) if detector.negatives == "required" else cls(detector, None)
+            return cls._attacking(detector, "fgsm") if detector.negatives == "required" else cls(detector, None)
         if detector.negatives == "unused":
             tuned = ", ".join(sorted(name for name, kind in REGISTRY.items() if kind.negatives != "unused"))
             raise OodscopeError(f"`{detector.name}` has no use for outliers. Leave them out, or choose from: {tuned}.")
-        if isinstance(outliers, str) and outliers in ATTACKS:
-            return cls(detector, named_attack(outliers), f"their `{outliers}` copies")
         table = outliers if isinstance(outliers, Table) else Table(outliers)
+        if isinstance(table.data, str | os.PathLike) and not os.path.exists(
+            os.path.expanduser(text := str(table.data))
+        ):
+            if text.partition(",")[0].lower() in ATTACKS:
+                return cls._attacking(detector, text)
+            if text != "-":
+                raise OodscopeError(
+                    f"The outliers `{text}` are neither a file or folder nor one of {listing(ATTACKS)}."
+                )
         source = open_data(replace(table, label=False), reading)
         first_batch(source, "set of outliers")
         return cls(detector, source, "the outliers given")
+
+    @classmethod
+    def _attacking(cls, detector: Detector, text: str) -> Self:
+        name, settings = options.parse(text)
+        return cls(detector, named_attack(name, **settings), f"their `{text}` copies")
 
     @property
     def needs_inputs(self) -> bool:
@@ -72,7 +86,9 @@ class Tuning:
         if self.negatives is not None and len(holdout) < 2 * max(AGAINST_NEGATIVES.fewest, promise.rows_needed):
             raise self._too_small(promise)
 
-    def run(self, scorer: Scorer, holdout: Holdout, model: View | None, used: UsedRows, promise: Promise) -> Holdout:
+    def run(
+        self, scorer: Scorer, holdout: Holdout, model: View | None, used: UsedRows, promise: Promise, classes: Classes
+    ) -> Holdout:
         """Give the detector the rows that the thresholds can spare, and return the rest."""
         if self.negatives is None and not self.detector.tunes_without_negatives:
             return holdout
@@ -81,10 +97,11 @@ class Tuning:
         # Chosen by hash: at random, whatever the order of the rows, and with duplicates together.
         tuning = holdout.hashes < np.partition(holdout.hashes, spare)[spare]
         rest = holdout.where(~tuning)
-        if tuning.sum() < budget.fewest or _fewest_rows(rest, scorer, promise) < promise.rows_needed:
+        short = _short_classes(rest, scorer, promise, classes)
+        if tuning.sum() < budget.fewest or len(rest) < promise.rows_needed or short:
             if self.negatives is None:
                 return holdout
-            raise self._too_small(promise)
+            raise self._too_small(promise, f" These classes have fewer: {listing(short)}." if short else "")
         ordinary = holdout.where(tuning)
         features, inputs = self._negatives(ordinary, holdout, scorer, model)
         if isinstance(self.detector, ModelDetector):
@@ -128,15 +145,16 @@ class Tuning:
             )
         return outliers
 
-    def _too_small(self, promise: Promise) -> OodscopeError:
+    def _too_small(self, promise: Promise, detail: str = "") -> OodscopeError:
         return OodscopeError(
             f"The holdout is too small: `{self.detector.name}` is tuned on half of it, which needs "
-            f"{AGAINST_NEGATIVES.fewest} rows, and the other half needs {promise.rows_needed} for each threshold. "
-            "Give more rows, or choose a detector that is not tuned."
+            f"{AGAINST_NEGATIVES.fewest} rows, and the other half needs {promise.rows_needed} for each threshold."
+            f"{detail} Give more rows, or choose a detector that is not tuned."
         )
 
 
-def _fewest_rows(holdout: Holdout, scorer: Scorer, promise: Promise) -> int:
-    """How many rows the least supported threshold would have."""
+def _short_classes(holdout: Holdout, scorer: Scorer, promise: Promise, classes: Classes) -> list[str]:
+    """Those that are predicted too seldom for a threshold of their own, where each needs one."""
     logits = scorer.complete(holdout.features).logits if promise.per_class else None
-    return len(holdout) if logits is None else int(logits.argmax(dim=1).unique(return_counts=True)[1].min())
+    counts = [] if logits is None else logits.argmax(dim=1).bincount().tolist()
+    return [f"{classes.names[index]} ({rows})" for index, rows in enumerate(counts) if 0 < rows < promise.rows_needed]

@@ -38,6 +38,8 @@ class Extractor:
     input_shape: Shape | None = None
     """What the model may be given. While this is None, any shape passes and is noted."""
     shapes_seen: set[Shape] = field(default_factory=set)
+    range_seen: tuple[float, float] | None = None
+    """The least and greatest number in the raw inputs that were met meanwhile."""
     keep_mode: bool = False
     """For training: run the model in the mode that it is in, and not in evaluation mode."""
 
@@ -85,6 +87,9 @@ class Extractor:
 
     @torch.no_grad()
     def __call__(self, inputs: Inputs) -> Features:
+        if self.input_shape is None and isinstance(inputs, Tensor) and inputs.numel():
+            ends = [float(inputs.amin()), float(inputs.amax()), *(self.range_seen or ())]
+            self.range_seen = min(ends), max(ends)
         batches, order = [], []
         for feed in self.adapter.feeds(inputs):
             output, taken = self._run(feed, self._level_taps | {"style": self.anatomy.style})

@@ -7,6 +7,7 @@ activation and pooling that follow it. The last block gives the embedding, which
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import TypeAlias
 
 from torch import nn
@@ -48,8 +49,7 @@ def find_layers(trace: Trace, layers: Layers, embedding: Tap | None) -> tuple[Ta
 
 def _stages(blocks: list[_Block]) -> list[_Block]:
     """The stem, and the last block of each width; where the width hardly changes, evenly spaced blocks."""
-    following = [block.width for block in blocks[1:]]
-    ends = blocks[:1] + [block for block, width in zip(blocks[1:], following[1:], strict=False) if block.width != width]
+    ends = blocks[:1] + [block for block, following in pairwise(blocks[1:]) if block.width != following.width]
     pool, count = (ends, MOST_STAGES) if len(ends) >= FEWEST_STAGES else (blocks, FEWEST_STAGES)
     return pool if len(pool) <= count else [pool[index * len(pool) // count] for index in range(count)]
 

@@ -51,7 +51,8 @@ class View:
     def logits(self, inputs: Tensor) -> Tensor:
         if self.head is None:
             return self.extractor.logits(inputs)
-        return self.head.logits(self.levels(inputs, "embedding")["embedding"])
+        head = Head(*(part.clone() for part in self.head))  # one fitted in inference mode cannot enter a graph
+        return head.logits(self.levels(inputs, "embedding")["embedding"])
 
     def levels(self, inputs: Tensor, *names: str) -> dict[str, Tensor]:
         """These of `Features.levels`. The model runs only as far as they need."""
@@ -62,7 +63,10 @@ class View:
 def tracking(inputs: Tensor) -> Iterator[Tensor]:
     """A copy of the inputs whose gradient can be taken within the block, whatever mode the caller is in."""
     if not inputs.is_floating_point():
-        raise OodscopeError(f"Input gradients need float inputs, not {inputs.dtype}. {WITHOUT_GRADIENTS}")
+        raise OodscopeError(
+            f"Input gradients need float inputs, not {inputs.dtype}. Give floats, such as pixels divided by 255. "
+            "For token numbers, use a detector that needs no gradients, tuned on outliers= (--outliers) if at all."
+        )
     with torch.inference_mode(False), torch.enable_grad():
         yield inputs.detach().clone().requires_grad_()
 

@@ -26,10 +26,10 @@ def fgsm(model: View, inputs: Tensor, classes: Tensor, *, epsilon: float = 0.05)
 
 
 def bim(
-    model: View, inputs: Tensor, classes: Tensor, *, epsilon: float = 0.05, step: float = 0.01, steps: int = 10
+    model: View, inputs: Tensor, classes: Tensor, *, epsilon: float = 0.05, step: float | None = None, steps: int = 10
 ) -> Tensor:
-    """Several such steps, each number kept within `epsilon` of where it began."""
-    moved, reach = inputs, epsilon * model.span
+    """Several such steps, each number kept within `epsilon` of where it began. `step` is a fifth of that."""
+    moved, reach, step = inputs, epsilon * model.span, epsilon / 5 if step is None else step
     for _ in range(steps):
         with tracking(moved) as start:
             logits = model.logits(start)
