@@ -41,7 +41,7 @@ def audit(
     batch_size: shared.BatchSize = None,
 ) -> None:
     """Rank the labels by how likely each is to be wrong. Exits with 3 if any row cannot be judged."""
-    shared.check_outputs([out, report, classifier], [data, weights, Path(model) if model else None])
+    shared.check_outputs([out, report, classifier], [data, weights, model])
     require_csv(out)
 
     import oodscope

@@ -24,7 +24,7 @@ def classify(
     batch_size: shared.BatchSize = None,
 ) -> None:
     """Label each input with an audit's robust classifier. Exits with 3 if any is invalid."""
-    shared.check_outputs([out], [classifier, data, weights, Path(model) if model else None])
+    shared.check_outputs([out], [classifier, data, weights, model])
     require_csv(out)
 
     import oodscope

@@ -18,7 +18,11 @@ from oodscope.stats.summary import LevelMoments, MomentsOf, Request, SampleOf, S
 from oodscope.stats.weighing import Weighing
 
 STEPS = (0, 0.0005, 0.001, 0.0014, 0.002, 0.005, 0.01)  # shares of the inputs' range
-KINDS = {"raw": [Mahalanobis], "unit": [MahalanobisPlusPlus], "both": [Mahalanobis, MahalanobisPlusPlus]}
+KINDS: dict[str, list[type[Mahalanobis]]] = {
+    "raw": [Mahalanobis],
+    "unit": [MahalanobisPlusPlus],
+    "both": [Mahalanobis, MahalanobisPlusPlus],
+}
 
 
 class _Options(Layered, Signed):

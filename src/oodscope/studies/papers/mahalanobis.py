@@ -134,7 +134,9 @@ def _map(test: Features) -> Chart:
     places = TSNE(perplexity=min(30, len(test) // 4), max_iter=500, random_state=0).fit_transform(as_array(test.main))
     labels = np.asarray(test.label_values())
     series = {f"class {label}": places[labels == label] for label in np.unique(labels)}
-    return Chart("Test embeddings by class", "t-SNE: each class is one cluster.", Plotter(list(series)).scatter(series))
+    return Chart(
+        "Test embeddings by class", "By t-SNE. A Gaussian class is one cluster.", Plotter(list(series)).scatter(series)
+    )
 
 
 def _quantiles(residuals: Tensor, means: Tensor) -> Chart:
