@@ -107,3 +107,15 @@ def test_a_module_named_like_a_part_does_not_replace_it():
 def test_bad_layers_are_refused(layers, message):
     with pytest.raises(OodscopeError, match=message):
         oodscope.extract(Functional(), torch.randn(5, 6), layers=layers)
+
+
+def test_all_layers_are_the_distinct_inputs_of_the_inner_convolutions():
+    network, images, seen = resnet18(width=8).eval(), torch.rand(3, 3, 32, 32), []
+    for name, module in network.named_modules():
+        if isinstance(module, nn.Conv2d) and "branch" in name:  # a shortcut reads what its branch does
+            module.register_forward_pre_hook(lambda _, given: seen.append(given[0].mean(dim=(2, 3))))
+    *levels, _ = oodscope.extract(network, images, layers="all").levels.values()
+    seen.clear()
+    network(images)
+    assert len(levels) == 16
+    torch.testing.assert_close(levels, seen)

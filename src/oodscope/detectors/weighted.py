@@ -80,7 +80,7 @@ class Layered(Detector, needs=Needs.EMBEDDING | Needs.LAYERS):
     """A detector of `Features.levels`. Where the features have no inner layers, that is the embedding alone."""
 
     layers: Layers | None = "stages"
-    """Which inner layers a guard taps: "stages", "late", "none", or module names."""
+    """Which inner layers a guard taps: "stages", "late", "all", "none", or module names."""
 
     def _check_options(self) -> None:
         super()._check_options()

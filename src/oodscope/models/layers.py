@@ -7,8 +7,8 @@ activation and pooling that follow it. The last block gives the embedding, which
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
-from typing import TypeAlias
+from itertools import pairwise, takewhile
+from typing import TypeAlias, TypeVar
 
 from torch import nn
 
@@ -16,10 +16,12 @@ from oodscope.errors import OodscopeError
 from oodscope.models.tracing import WEIGHTED, Run, Tap, Trace
 
 Layers: TypeAlias = str | Sequence[str]
-"""`stages`, `late`, `none`, or module names: in a list, or joined by +."""
+"""`stages`, `late`, `all`, `none`, or module names: in a list, or joined by +."""
+Item = TypeVar("Item")
 
 FEWEST_STAGES, MOST_STAGES = 4, 6
 LATE_BLOCKS = 3
+MOST_LAYERS = 24
 
 
 @dataclass
@@ -32,7 +34,7 @@ class _Block:
 def as_text(layers: object) -> str:
     names = [layers] if isinstance(layers, str) else () if layers is None else layers
     if not isinstance(names, Sequence) or not all(isinstance(name, str) for name in names):
-        raise OodscopeError(f'layers must be "stages", "late", "none" or a list of module names, not {layers!r}.')
+        raise OodscopeError(f'layers must be "stages", "late", "all", "none" or module names, not {layers!r}.')
     return "+".join(names) or "none"
 
 
@@ -40,6 +42,8 @@ def find_layers(trace: Trace, layers: Layers, embedding: Tap | None) -> tuple[Ta
     layers = as_text(layers)
     if layers == "none":
         return ()
+    if layers == "all":
+        return tuple(_spaced(_inputs_of_layers(trace, embedding), MOST_LAYERS))
     if layers not in ("stages", "late"):
         chosen = {trace.chosen(name) for name in layers.split("+")}
         return tuple(tap for run in trace.runs if (tap := run.tap("output")) in chosen)
@@ -50,8 +54,18 @@ def find_layers(trace: Trace, layers: Layers, embedding: Tap | None) -> tuple[Ta
 def _stages(blocks: list[_Block]) -> list[_Block]:
     """The stem, and the last block of each width; where the width hardly changes, evenly spaced blocks."""
     ends = blocks[:1] + [block for block, following in pairwise(blocks[1:]) if block.width != following.width]
-    pool, count = (ends, MOST_STAGES) if len(ends) >= FEWEST_STAGES else (blocks, FEWEST_STAGES)
+    return _spaced(ends, MOST_STAGES) if len(ends) >= FEWEST_STAGES else _spaced(blocks, FEWEST_STAGES)
+
+
+def _spaced(pool: list[Item], count: int) -> list[Item]:
     return pool if len(pool) <= count else [pool[index * len(pool) // count] for index in range(count)]
+
+
+def _inputs_of_layers(trace: Trace, embedding: Tap | None) -> list[Tap]:
+    """What enters each weighted layer between the first and the head, also within blocks."""
+    first = next((run for run in trace.runs if isinstance(run.module, WEIGHTED)), None)
+    before_head = takewhile(lambda run: embedding is None or not _is_at(run, embedding), trace.readers)
+    return [run.tap("input") for run in before_head if run is not first and run.input_shape[0] == trace.rows]
 
 
 def _blocks(trace: Trace, embedding: Tap | None) -> list[_Block]:

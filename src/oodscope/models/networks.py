@@ -68,7 +68,7 @@ def resnet18(
         head=nn.Linear(8 * width, classes),
     )
     # On a CPU, torch 2.14 corrupts memory in the gradient of a thin, strided 1×1 convolution with channels last.
-    return model if width >= 16 else model.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload, no-any-return]
+    return model if width >= 16 else model.to(memory_format=torch.contiguous_format)
 
 
 def demo_network(classes: int = 6) -> nn.Module:

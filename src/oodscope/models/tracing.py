@@ -1,5 +1,6 @@
 """The record of one forward pass: which modules ran, and where a tensor can be tapped."""
 
+import weakref
 from collections import deque
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -91,6 +92,9 @@ class Trace:
     runs: list[Run] = field(default_factory=list)
     """In the order in which they ended, so a module follows its children."""
     heads: deque[tuple[Run, Tensor, Tensor]] = field(default_factory=lambda: deque(maxlen=HEADS_TRIED))
+    readers: list[Run] = field(default_factory=list)
+    """The runs of weighted layers that were the first to read their float input, which a shortcut is not."""
+    _read: list[weakref.ref[Tensor]] = field(default_factory=list)
     _last_weighted: Run | None = None
 
     def record(self, name: str, module: nn.Module, call: int, given: Any, output: Any) -> None:
@@ -103,6 +107,9 @@ class Trace:
         self.runs.append(run)
         if weighted:
             self._last_weighted = run
+        if weighted and _is_dense(given) and given.is_floating_point() and all(t() is not given for t in self._read):
+            self._read.append(weakref.ref(given))
+            self.readers.append(run)
         if _is_linear(module):
             self.heads.append((run, given.clone(), output.clone()))
 

@@ -89,7 +89,12 @@ COVID = Task(
 
 NARROW = network("resnet18", width=16, downsample=2)
 SHORT: dict[str, Any] = {"warm_up": 0.15, "test_rows": 2000}
-SMALL_CIFAR = SHORT | {"epochs": 28, "batch_size": 64, "weight_decay": 1e-3, "augment": Augment(2, True)}
+SMALL_CIFAR: dict[str, Any] = SHORT | {
+    "epochs": 28,
+    "batch_size": 64,
+    "weight_decay": 1e-3,
+    "augment": Augment(2, True),
+}
 
 PRESETS = {
     "paper": {"digits": DIGITS, "mnist": MNIST, "cifar10": CIFAR10, "cifar100": CIFAR100, "covid": COVID},

@@ -3,9 +3,10 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 import oodscope
 from oodscope import options, progress
@@ -16,6 +17,7 @@ from oodscope.evaluation.adversarial import CAVEAT
 from oodscope.evaluation.attacking import USUAL_NOISE, Noise, Triples
 from oodscope.features import Features
 from oodscope.metrics.ranking import Ranking
+from oodscope.models.layers import Layers
 from oodscope.models.view import View
 from oodscope.perturb.attacks import ATTACKS
 from oodscope.report.page import Section
@@ -33,6 +35,7 @@ DETECTORS = {
     FULL: "mahalanobis-full,signed=true",
     "The same, no step": "mahalanobis-ensemble,signed=true",
     "No step, with unit lengths too": "mahalanobis-ensemble,signed=true,lengths=both",
+    "The same on all layers": "mahalanobis-ensemble,signed=true,lengths=both,layers=all",
 }
 TITLES = {"fgsm": "FGSM", "bim": "BIM", "deepfool": "DeepFool", "cw": "CW"}
 SETTINGS = {
@@ -74,6 +77,31 @@ class Copies:
         )
 
 
+@dataclass(frozen=True)
+class _Tapped:
+    """The model with one choice of layers, and the statistics of the training data there."""
+
+    model: View
+    summary: Summary
+
+    @classmethod
+    def of(cls, lab: Lab, network: nn.Module, train: Labelled, layers: Layers) -> Self:
+        reader = lab.reader(network, train, layers=layers)
+        assert reader.met.extractor is not None
+        features, detectors = reader(train), [_detector(text) for text in DETECTORS.values()]
+        summariser = summariser_for(detectors, features.parts | Needs.GRADIENTS)
+        summariser.update(features)
+        return cls(View(reader.met.extractor, 0, 1), summariser.finish())
+
+    def tuned(self, text: str, ordinary: Copies, attacked: Copies) -> Detector:
+        detector = _detector(text).learn(self.summary).to(self.model.device)
+        if isinstance(detector, ModelDetector):
+            detector.tune_inputs(ordinary.batches, attacked.batches, self.model)
+        else:
+            detector.tune(*(Features.concatenate(side.features) for side in (ordinary, attacked)))
+        return detector
+
+
 def run(lab: Lab) -> Report:
     task = lab.task("cifar10")
     train, holdout, test = lab.split(task)
@@ -81,9 +109,10 @@ def run(lab: Lab) -> Report:
     results: Results = defaultdict(list)
     strength: dict[str, dict[str, list[float]]] = {attack: defaultdict(list) for attack in ATTACKS}
     for seed in lab.seeds():
-        reader = lab.reader(lab.trained(task, seed), train, layers="stages")
-        assert reader.met.extractor is not None
-        model, summary = View(reader.met.extractor, 0, 1), _summary(reader(train))
+        network = lab.trained(task, seed)
+        wanted = {title: _detector(text).layers_wanted() or "stages" for title, text in DETECTORS.items()}
+        tapped = {layers: _Tapped.of(lab, network, train, layers) for layers in set(wanted.values())}
+        model = tapped["stages"].model
         random, on_fgsm = torch.Generator().manual_seed(seed), dict[str, Detector]()
         for attack in ATTACKS:
             progress.say(f"Attacking with {TITLES[attack]}")
@@ -91,30 +120,25 @@ def run(lab: Lab) -> Report:
             noises: dict[str, Noise] = {"known": USUAL_NOISE, "matched": "matched"}
             for setting, noise in noises.items():
                 triples = [[Triples.of(model, *batch, noise, random) for batch in part] for part in attacked]
-                tuned_on, tested_on = (_sides(model, part, attack) for part in triples)
+                sides = {
+                    layers: [_sides(each.model, part, attack) for part in triples] for layers, each in tapped.items()
+                }
                 titles = [title for title in DETECTORS if setting == "known" or title != FULL]  # it is the slowest
-                tried = {(setting, title): _tuned(DETECTORS[title], summary, model, *tuned_on) for title in titles}
+                tried = {(setting, t): tapped[wanted[t]].tuned(DETECTORS[t], *sides[wanted[t]][0]) for t in titles}
                 if setting == "known":
                     tried |= {("unknown", title): detector for title, detector in on_fgsm.items()}
                     on_fgsm = on_fgsm or {title: detector for (_, title), detector in tried.items()}
                     for name, value in _strength(triples[1], len(testing[0])).items():
                         strength[attack][name].append(value)
-                for key, detector in tried.items():
-                    scores = (side.scores(detector, model) for side in tested_on)
-                    results[*key, attack].append(oodscope.evaluate_scores(*scores))
+                for (tuning_kind, title), detector in tried.items():
+                    scores = (side.scores(detector, tapped[wanted[title]].model) for side in sides[wanted[title]][1])
+                    results[tuning_kind, title, attack].append(oodscope.evaluate_scores(*scores))
     return _report(lab, results, strength, len(tuning[0]), len(testing[0]))
 
 
 def _detector(text: str) -> Detector:
     name, settings = options.parse(text)
     return oodscope.detector(name, **settings)
-
-
-def _summary(features: Features) -> Summary:
-    detectors = [_detector(text) for text in DETECTORS.values()]
-    summariser = summariser_for(detectors, features.parts | Needs.GRADIENTS)
-    summariser.update(features)
-    return summariser.finish()
 
 
 def _attacked(model: View, data: Labelled, attack: str) -> list[tuple[Tensor, Tensor, Tensor]]:
@@ -134,15 +158,6 @@ def _sides(model: View, triples: list[Triples], attack: str) -> tuple[Copies, Co
     clean, noisy, attacked = zip(*kept, strict=True)
     ordinary = (*clean, *noisy)
     return Copies(ordinary, [*map(model.features, ordinary)]), Copies(attacked, [*map(model.features, attacked)])
-
-
-def _tuned(text: str, summary: Summary, model: View, ordinary: Copies, attacked: Copies) -> Detector:
-    detector = _detector(text).learn(summary).to(model.device)
-    if isinstance(detector, ModelDetector):
-        detector.tune_inputs(ordinary.batches, attacked.batches, model)
-    else:
-        detector.tune(*(Features.concatenate(side.features) for side in (ordinary, attacked)))
-    return detector
 
 
 def _strength(triples: list[Triples], rows: int) -> dict[str, float]:

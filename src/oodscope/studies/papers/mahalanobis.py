@@ -20,6 +20,7 @@ from oodscope.studies.lab import Lab
 from oodscope.studies.papers._comparing import higher_auroc
 from oodscope.studies.report import Claim, Report, judge, spread
 
+EVERYTHING = {"signed": True, "lengths": "both", "layers": "all"}
 METHODS: dict[str, tuple[str, dict[str, Any], str | None]] = {  # the detector, its options, and what tunes it
     "MSP": ("msp", {}, None),
     "ODIN": ("odin", {}, "svhn"),
@@ -31,6 +32,7 @@ METHODS: dict[str, tuple[str, dict[str, Any], str | None]] = {  # the detector, 
     "both, on FGSM": ("mahalanobis-full", {"signed": True}, "fgsm"),
     # Beyond the paper:
     "both, with unit lengths too": ("mahalanobis-full", {"signed": True, "lengths": "both"}, "svhn"),
+    "ensemble of all layers and both lengths": ("mahalanobis-ensemble", EVERYTHING, "svhn"),
     "ensemble, unsigned, on FGSM": ("mahalanobis-ensemble", {}, "fgsm"),
     "the same at unit length": ("mahalanobis-ensemble", {"lengths": "unit"}, "fgsm"),
 }
@@ -104,7 +106,7 @@ def _tables(results: dict[str, dict[str, list[Ranking]]], tuned: dict[str, list[
         (method, *(spread([each.auroc for each in sets[name]]) for name in OTHER_SETS))
         for method, sets in results.items()
     ]
-    note = "Weights fitted to one kind of outlier need not suit another. The last three are our variants."
+    note = "Weights fitted to one kind of outlier need not suit another. The last four are our variants."
     return [
         Table("CIFAR-10 against SVHN", ("Method", "Tuned to", *COLUMNS.values()), steps, text_columns=2),
         Table("AUROC of the same detectors on other sets", ("Method", *OTHER_SETS.values()), others, note),
