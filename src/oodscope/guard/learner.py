@@ -15,7 +15,7 @@ from oodscope.features import Features, Head, Needs
 from oodscope.guard.additions import Additions
 from oodscope.guard.conformal import Promise
 from oodscope.guard.holdout import Holdout, Sampler, UsedRows, require_mostly_unseen, require_no_near_copies
-from oodscope.guard.scorer import Scorer, scaled, with_head
+from oodscope.guard.scorer import Scorer, scaled, scaling_of, with_head
 from oodscope.models.view import View
 from oodscope.stats.classifiers import fit_head
 from oodscope.stats.summary import MomentsOf, Request, SampleOf, Summariser, Summary
@@ -55,10 +55,7 @@ class Learner:
         gradients = Needs.NOTHING if self._stored else Needs.GRADIENTS
         self._summariser = summariser_for(self._detectors, self._parts | gradients, also)
         if self._scale and first.embedding is not None:
-            deviation, mean = torch.std_mean(first.embedding.double(), dim=0, correction=0)
-            self._scaling = torch.stack(
-                [mean, deviation.where(deviation > 1e-12 * mean.abs(), mean.abs().clamp_min(1))]
-            )
+            self._scaling = scaling_of(first.embedding)
 
     def update(self, rows: Holdout) -> None:
         features, labels, hashes = rows.features, rows.labels, rows.hashes

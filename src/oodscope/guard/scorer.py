@@ -98,6 +98,12 @@ class Scorer:
         return cls(part("detector"), style, content["widths"], head, content["own_head"], scaling, tuning)
 
 
+def scaling_of(columns: Tensor) -> Tensor:
+    """The means and deviations of a table's columns. A constant one is scaled by its size."""
+    deviation, mean = torch.std_mean(columns.double(), dim=0, correction=0)
+    return torch.stack([mean, deviation.where(deviation > 1e-12 * mean.abs(), mean.abs().clamp_min(1))])
+
+
 def scaled(features: Features, scaling: Tensor | None) -> Features:
     if scaling is None or features.embedding is None:
         return features

@@ -4,9 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-import torch
-
 from oodscope.arrays import as_labels
 from oodscope.data.batches import Reading, Source
 from oodscope.data.items import Items
@@ -19,7 +16,7 @@ from oodscope.models.extractor import Extractor
 from oodscope.models.fingerprint import Probe
 from oodscope.models.layers import Layers
 from oodscope.models.normalize import Normalize
-from oodscope.models.observing import first_batch, observe
+from oodscope.models.observing import first_batch, joined_features, observe
 from oodscope.models.opening import adapter_for
 from oodscope.models.pretrained.loading import DEFAULT_ENCODERS
 from oodscope.models.tracing import CONVOLUTIONS
@@ -110,12 +107,4 @@ def extract(
     """
     options = Options(preprocess, embedding_layer, style_layer, image_size, batch_size, device, layers=layers)
     met = connect(model, data, options, "data")
-    batches, labels = [], []
-    for seen in observe(met.extractor, met.source, "Extracting"):
-        batches.append(seen.features.map(lambda values: values.to("cpu", copy=True)))
-        for values in batches[-1].matrices().values():
-            values[list(seen.invalid)] = torch.nan
-        if seen.labels is not None:
-            labels.append(seen.labels)
-    features = Features.concatenate(batches)
-    return features.with_labels(np.concatenate(labels), met.source.classes) if labels else features
+    return joined_features(observe(met.extractor, met.source, "Extracting"), met.source.classes)

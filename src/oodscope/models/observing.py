@@ -1,7 +1,8 @@
 """Passing data through a model batch by batch, keeping track of the rows that are invalid."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 from torch import Tensor
@@ -32,7 +33,7 @@ class Observation:
     def __len__(self) -> int:
         return len(self.names)
 
-    def require_valid(self, what: str) -> None:
+    def require_valid(self, what: str) -> Self:
         if self.invalid:
             row = min(self.invalid)
             name = self.names[row] if str(self.names[row]).strip() else self.start + row
@@ -42,6 +43,7 @@ class Observation:
                 f"In the {what}, input {self.names[int((self.labels == '').argmax())]} has no label. Fill in the "
                 "label column, or move every file into the folder of its class; or give --no-labels."
             )
+        return self
 
 
 def observe(extractor: Extractor | None, source: Source, title: str, raw_only: bool = False) -> Iterator[Observation]:
@@ -68,6 +70,19 @@ def observe(extractor: Extractor | None, source: Source, title: str, raw_only: b
             features = features.map(lambda values: values.nan_to_num(0, 0, 0))
         yield Observation(features, inputs, batch.labels, names, start, invalid)
         start += len(batch)
+
+
+def joined_features(observations: Iterable[Observation], classes: Sequence[str] | None) -> Features:
+    """On the CPU, with their labels. An invalid input keeps its row, filled with NaN."""
+    batches, labels = [], []
+    for seen in observations:
+        batches.append(seen.features.map(lambda values: values.to("cpu", copy=True)))
+        for values in batches[-1].matrices().values():
+            values[list(seen.invalid)] = np.nan
+        if seen.labels is not None:
+            labels.append(seen.labels)
+    features = Features.concatenate(batches)
+    return features.with_labels(np.concatenate(labels), classes) if labels else features
 
 
 def _note_invalid(invalid: dict[int, str], finite: Tensor, reason: str) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 from oodscope.data.opening import open_data
 from oodscope.features import Features
 from oodscope.models.connecting import Connection
-from oodscope.models.observing import first_batch, observe
+from oodscope.models.observing import first_batch, joined_features, observe
 from oodscope.studies.cache import Cache, digest
 
 
@@ -42,11 +42,8 @@ class Reader:
         """An invalid input is refused by name."""
         with self._cache.slot("features", self.key(data)) as path:
             if not path.exists():
-                source, parts = open_data(data, self.met.reading), []
+                source = open_data(data, self.met.reading)
                 first_batch(source, what)
-                for seen in observe(self.met.extractor, source, f"Reading the {what}"):
-                    seen.require_valid(what)
-                    parts.append(seen.features.map(lambda part: part.to("cpu", copy=True)).with_labels(seen.labels))
-                features = Features.concatenate(parts)
-                features.with_labels(features.label_values(), source.classes).save(path)
+                batches = observe(self.met.extractor, source, f"Reading the {what}")
+                joined_features((seen.require_valid(what) for seen in batches), source.classes).save(path)
             return Features.load(path)

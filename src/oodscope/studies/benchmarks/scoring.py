@@ -17,12 +17,13 @@ from oodscope.data.classes import Classes, choose_classes
 from oodscope.detectors import Detector, ModelDetector, fit_together
 from oodscope.errors import OodscopeError
 from oodscope.evaluation.protocols import Protocol
-from oodscope.features import Features, Needs
+from oodscope.features import Features
 from oodscope.guard.fitting import fit
-from oodscope.guard.scorer import scaled, with_head
+from oodscope.guard.learner import HEAD_SAMPLE
+from oodscope.guard.scorer import scaled, scaling_of, with_head
 from oodscope.models.layers import Layers
 from oodscope.stats.classifiers import fit_head
-from oodscope.stats.summary import MomentsOf, SampleOf, Summariser
+from oodscope.stats.summary import MomentsOf, Summariser
 from oodscope.studies.benchmarks.problem import KNOWN, Problem
 from oodscope.studies.lab import Lab
 
@@ -82,8 +83,7 @@ class Bench:
             and columns.holding == "numbers"
             and self.model is None
         ):
-            deviation, mean = torch.std_mean(found[TRAIN].main, dim=0, correction=0)
-            scaling = torch.stack([mean, deviation.where(deviation > 0, 1)])
+            scaling = scaling_of(found[TRAIN].main)
             found = {name: scaled(each, scaling).with_labels(each.label_values()) for name, each in found.items()}
         classes = self._class_order(found[TRAIN])
         for name in (TRAIN, HOLDOUT, *self.problem.pool):
@@ -91,10 +91,10 @@ class Bench:
                 found[name] = found[name].with_labels(classes.encode(labels, name))
         if found[TRAIN].logits is not None or classes is None:
             return found
-        summariser = Summariser([MomentsOf(), sample := SampleOf(50_000, Needs.EMBEDDING)])
+        summariser = Summariser([MomentsOf(), HEAD_SAMPLE])
         summariser.update(found[TRAIN])
         summary = summariser.finish()
-        head = fit_head(summary.gaussians[MomentsOf()], summary.samples[sample], len(classes.names))
+        head = fit_head(summary.gaussians[MomentsOf()], summary.samples[HEAD_SAMPLE], len(classes.names))
         return {name: with_head(each, head) for name, each in found.items()}
 
     def _class_order(self, train: Features) -> Classes | None:
