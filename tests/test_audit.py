@@ -25,6 +25,8 @@ from oodscope.label_noise import spaces
 from oodscope.label_noise.planting import flip_noise, uniform_noise
 from oodscope.studies.papers import noisy_labels
 
+DOCS = Path(__file__).parents[1] / "docs"
+
 
 def noisy(rows=400, rate=0.2, **shape):
     features = clusters(rows, **shape)
@@ -273,7 +275,7 @@ def test_commands_on_a_table(tmp_path):
 
 
 def test_the_guide(tmp_path, monkeypatch, model, spoiled, digits):
-    guide = (Path(__file__).parents[1] / "docs" / "label-noise.md").read_text(encoding="utf-8")
+    guide = (DOCS / "label-noise.md").read_text(encoding="utf-8")
     monkeypatch.chdir(tmp_path)
     table = pd.DataFrame(tickets("billing", "delivery")[:60], columns=["text", "label"])
     table.loc[0, "label"] = "delivery"
@@ -285,6 +287,7 @@ def test_the_guide(tmp_path, monkeypatch, model, spoiled, digits):
     assert pd.read_csv(io.StringIO(result.out)).label.tolist() == ["billing"] * 3
     assert pd.read_csv("suspects.csv").input[0] == table.text[0] and table.text[0] in Path("suspects.html").read_text()
     names = {"model": model, "train": spoiled, "holdout": digits["holdout"], "inputs": digits["test"][0]}
+    guide += (DOCS / "papers" / "rog.md").read_text(encoding="utf-8")
     for code in re.findall(r"```python\n(.*?)```", guide, re.DOTALL):
         exec(code, names)
 

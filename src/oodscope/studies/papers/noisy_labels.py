@@ -80,7 +80,7 @@ def run(lab: Lab) -> Report:
             for seed in seeds:
                 figures, trained, truth = _trial(lab, setting, noise, seed)
                 results[name].setdefault(title, []).append(figures)
-                charts += _pictures(trained, truth) if (title, seed) == (PICTURED, seeds[0]) else []
+                charts += _pictures(trained, truth, figures) if (title, seed) == (PICTURED, seeds[0]) else []
         sections.append(Section(name, list(_tables(name, results[name])), charts))
     claims = [claim for name, found in results.items() for claim in _claims(name, found)]
     summary = "Networks are trained until they memorise noisy labels, and tested against the right labels."
@@ -184,11 +184,13 @@ def _claims(name: str, results: Results) -> Iterator[Claim]:
     yield claim(f"The embedding still clusters by true class, {PICTURED}", ours, list(np.subtract(truth, label)))
 
 
-def _pictures(trained: Features, truth: Tensor) -> Iterator[Chart]:
+def _pictures(trained: Features, truth: Tensor, figures: Figures) -> Iterator[Chart]:
+    """Of the level that clusters best by true class, and of the embedding."""
     levels, classes = trained[:PICTURED_ROWS].levels, as_array(truth[:PICTURED_ROWS])
     wrong = np.asarray(trained.label_values())[:PICTURED_ROWS] != classes
-    for level in (list(levels)[-3:][0], "embedding"):
-        places = TSNE(max_iter=300, random_state=0).fit_transform(as_array(levels[level]))
+    best = max(levels, key=lambda level: figures[f"truth in {level}"])
+    for level in dict.fromkeys([best, "embedding"]):
+        places = TSNE(max_iter=500, random_state=0).fit_transform(as_array(levels[level]))
         by_class = {f"class {each}": places[classes == each] for each in np.unique(classes)}
         by_label = {"right label": places[~wrong], "wrong label": places[wrong]}
         for series, what in ((by_class, "true class"), (by_label, "label")):
