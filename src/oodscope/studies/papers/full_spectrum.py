@@ -69,6 +69,7 @@ def _ablations(lab: Lab, problem: Problem, whole: Run) -> Mapping[str, dict[str,
     tuned = ablations.bench(lab, problem, problem.model_for(lab, [recipe("source-awareness")], whole.seed))
     variants = {
         "weight 0": ablations.sem(problem, weight=0),
+        "all 120 dimensions": ablations.sem(problem, dimensions=120),
         "weight 1, capped": ablations.sem(problem, weight=1),
         "paper's formula": ablations.sem(problem, formula="paper"),
         "default formula": ablations.sem(problem, formula="capped"),
