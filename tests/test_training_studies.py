@@ -51,10 +51,10 @@ def test_each_soft_label_claim_reads_its_own_figures():
         name: dict(zip(names, np.multiply.outer(row, np.ones((1, 3))), strict=True)) for name, row in rows.items()
     }
     claims = soft_labels._claims(soft_labels.Plan("mnist", "MNIST", 1, (0.1,), None), results)
-    assert [claim.verdict for claim in claims] == [HOLDS, HOLDS, HOLDS, FAILS, HOLDS, FAILS]
+    assert [claim.verdict for claim in claims] == [HOLDS, HOLDS, HOLDS, HOLDS, FAILS, HOLDS, FAILS]
 
 
-@pytest.mark.parametrize(("study", "claims"), [("soft-labels", 13), ("confidence-loss", 9)])
+@pytest.mark.parametrize(("study", "claims"), [("soft-labels", 16), ("confidence-loss", 9)])
 def test_study(study, claims, tiny_data, tmp_path, monkeypatch):
     # A network learns nothing from so little CIFAR-10, and is then refused as a teacher or by a guard.
     digits = PRESETS["small"]["mnist"].but(network("mlp", width=32, depth=2), test_rows=60, batch_size=64, rate=0.01)

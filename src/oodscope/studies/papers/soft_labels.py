@@ -20,6 +20,7 @@ STUDENT, OTHER_STUDENT = "Distillation", "Distillation, other architecture"
 EXPOSED_STUDENT, OTHER_EXPOSED_STUDENT = "Outlier distillation", "Outlier distillation, other architecture"
 STUDENT_SEEDS = 1000  # added to the teacher's, so that a student shares neither its first weights nor its batches
 KEPT_SHARE = 0.75
+SAME_LEVEL = 0.02
 
 
 @dataclass(frozen=True)
@@ -112,6 +113,11 @@ def _claims(plan: Plan, results: dict[str, Figures]) -> Iterator[Claim]:
                 f"a student follows its teacher{where}: the better detector has the better student",
                 f"AUROC of the teachers {detection(PLAIN, EXPOSED)}, of their students {detection(first, second)}",
                 verdict(np.sign(gain[:, :1]) * (auroc[second] - auroc[first]), networks),
+            )
+            yield Claim(
+                f"a student has its plain teacher's AUROC{where} (within {100 * SAME_LEVEL:g} points)",
+                f"AUROC {detection(PLAIN, first)}",
+                verdict(SAME_LEVEL - np.abs(auroc[first] - auroc[PLAIN]), networks),
             )
     yield Claim(
         f"a student that saw no outlier keeps its exposed teacher's detection ({KEPT_SHARE:.0%} of the gain or more)",
