@@ -1,5 +1,6 @@
 """The full-spectrum paper's claims, each judged on the runs."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from oodscope.studies.report import INCONCLUSIVE, Claim, judge, spread
 
 BASELINES = ("msp", "odin", "energy", "mahalanobis")
 PAPER_POOL = {KNOWN: 10_000, "usps": 2_007, "svhn": 26_032}
-MARGIN = 0.01  # about the 95% interval of an AUROC on 2,000 rows a side
+MARGIN, MARGIN_ROWS = 0.01, 2000  # about the 95% interval of an AUROC on so many rows a side
 LEAST_CIFAR_ACCURACY = 0.8
 
 Figure = Callable[[Run, str], float]
@@ -58,7 +59,8 @@ def _leads(
     rival = _best(runs, rivals, figure)
     ours, theirs = (np.array([figure(each, name) for each in runs]) for name in (row, rival))
     shown = f"{spread(abs(ours))}, against {spread(abs(theirs))} for {rival}"
-    return Claim(text, shown, judge((ours - theirs), MARGIN), published)
+    fewest = min(len(scores) for scores in runs[0].scores[row].values())
+    return Claim(text, shown, judge(ours - theirs, MARGIN * math.sqrt(MARGIN_ROWS / fewest)), published)
 
 
 def _benchmark_claims(runs: Mapping[str, Sequence[Run]]) -> Iterator[Claim]:
@@ -78,9 +80,9 @@ def _benchmark_claims(runs: Mapping[str, Sequence[Run]]) -> Iterator[Claim]:
     on_objects = [
         _leads("SEM leads on near sets: OBJECTS", objects, TUNED, BASELINES),
         Claim(
-            "Its lead is smaller on OBJECTS than on DIGITS",
+            "It leads on both, and by less on OBJECTS than on DIGITS",
             f"{percent(float(leads[1]))} against {percent(float(leads[0]))} points",
-            judge([float(leads[0] - leads[1])], 2 * MARGIN),
+            judge([min(leads[0] - leads[1], leads[1])], 2 * MARGIN),
         ),
         _leads("ODIN beats SEM on OBJECTS' MNIST and FashionMNIST", objects, "odin", [TUNED], _on_grey_sets),
     ]
