@@ -57,7 +57,7 @@ def test_guide(guide, workspace):
     assert len(blocks) > 1
     for language, code in blocks:
         if language == "python":
-            exec(code, {})
+            exec(code, {"__name__": guide})
             continue
         for line in code.splitlines():
             command, _, redirected = line.partition(" < ")

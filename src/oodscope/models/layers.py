@@ -34,7 +34,7 @@ class _Block:
 def as_text(layers: object) -> str:
     names = [layers] if isinstance(layers, str) else () if layers is None else layers
     if not isinstance(names, Sequence) or not all(isinstance(name, str) for name in names):
-        raise OodscopeError(f'layers must be "stages", "late", "all", "none" or module names, not {layers!r}.')
+        raise OodscopeError(f'layers must be "stages", "late", "all", "none" or a list of names, not {layers!r}.')
     return "+".join(names) or "none"
 
 

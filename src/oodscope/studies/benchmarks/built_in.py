@@ -54,7 +54,7 @@ def built_in(name: str, lab: Lab) -> Problem:
     require_data(name, lab)
     sets, shelf = BENCHMARKS[name], lab.shelf
     task = lab.task(sets.task)
-    train, holdout, _ = lab.split(task)
+    train, holdout, test = lab.split(task)
     shifted = [*sets.shifted, *(each for each in sets.optional if shelf.has(each, task.form))]
     pool = {KNOWN: task.test} | {each: each for each in shifted}
     novel = {f"{group}/{each}": each for group in ("near", "far") for each in getattr(sets, group)}
@@ -69,4 +69,5 @@ def built_in(name: str, lab: Lab) -> Problem:
         task.training,
         task.fine_tuning,
         top_layer=task.top_layer,
+        whole_known=test if task.test_rows and len(test[1]) > task.test_rows else None,
     )

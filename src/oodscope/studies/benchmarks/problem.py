@@ -35,6 +35,8 @@ class Problem:
     outliers: Any = None
     record: Mapping[str, Any] = field(default_factory=dict)
     """Where the model and the sets come from, if not from the catalogue."""
+    whole_known: Any = None
+    """All of the known set, for its accuracy, where the pool has only a part."""
 
     def model_for(self, lab: Lab, recipes: Sequence[Recipe], seed: int) -> Any:
         """Trained with the recipes. The plain model is the teacher, and the start of any fine-tuning."""

@@ -116,6 +116,9 @@ class Bench:
     def accuracy(self) -> dict[str, float]:
         """Without training labels, it is not known which label is which output."""
         pool = {name: self.features[name] for name in self.problem.pool if self.features[TRAIN].labels is not None}
+        if self.problem.whole_known is not None:
+            whole = self._reader(self.problem.whole_known, "whole known set")
+            pool[f"all {len(whole):,} known"] = whole
         return {
             name: float((each.logits.argmax(dim=1) == each.labels).double().mean())
             for name, each in pool.items()
