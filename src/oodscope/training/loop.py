@@ -72,7 +72,9 @@ class _Loop:
         self.rate = settings.peak_rate(isinstance(training.extractor.adapter, Pretrained))
         optimiser = settings.optimiser_for(self.weights, self.rate)
         self.learners = [(student, optimiser), *training.side_learners]
-        self.student, self.optimiser = accelerator.prepare(student, optimiser)
+        self.student = accelerator.prepare(student)
+        # Accelerate's wrapper searches the import path at every step, and is needed only to scale a float16 loss.
+        self.optimiser = optimiser if accelerator.scaler is None else accelerator.prepare(optimiser)
         self.batch_size = settings.rows_per_step(training.data.count)
         self.steps = training.data.steps(self.batch_size)
         self.first_loss = self.recent_loss = math.nan
