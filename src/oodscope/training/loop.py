@@ -98,13 +98,17 @@ class _Loop:
                     losses.append(self._step(portion, epoch * self.steps + index, epochs * self.steps))
                     if len(losses) == WATCH_EVERY or math.isnan(self.first_loss):
                         self._watch(losses, epoch)
-                    advance(portion.whole, f"epoch {epoch + 1} of {epochs}, loss {self.recent_loss:.3g}")
+                    advance(portion.whole, self._note(epoch))
                 self._watch(losses, epoch)
+                advance(0, self._note(epoch))
                 if not all(weight.isfinite().all() for weight in self.weights):
                     raise self._diverged("some weights are NaN or infinite", epoch)
                 if checkpoint is not None and epoch + 1 < epochs and self.accelerator.is_main_process:
                     checkpoint.save(epoch + 1, self.learners, self.accelerator.scaler)
         self.optimiser.zero_grad()
+
+    def _note(self, epoch: int) -> str:
+        return f"epoch {epoch + 1} of {self.training.settings.epochs}, loss {self.recent_loss:.3g}"
 
     def _portions(self, epoch: int) -> Iterator[Portion]:
         seed, rank = self.training.settings.seed, self.accelerator.process_index
