@@ -20,6 +20,7 @@ from timing import median_seconds, report
 
 import oodscope
 from oodscope import Features
+from oodscope.models.networks import resnet18
 
 PAUSE = 0.1
 
@@ -149,6 +150,23 @@ def check(device):
         report(f"check, ResNet-18, batch {rows} ({seconds['oodscope'] / seconds['forward pass']:.3f} passes)", seconds)
 
 
+def layer_ensemble(device):
+    """Both run the network, which is most of the work. Our fit also tunes the layers' weights and calibrates."""
+    torch.manual_seed(0)
+    model, images = resnet18(width=16).to(device).eval(), torch.rand(3200, 3, 32, 32)
+    train, holdout, queries = (images[:2500], torch.arange(2500) % 10), images[2500:2600], images[2700:].to(device)
+    theirs = peer.MultiMahalanobis(list(model.children())[:5]).to(device)
+    batches = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(*train), 128)
+    ours = partial(oodscope.fit, model, train, holdout, "mahalanobis-ensemble", outliers=images[2600:2700] ** 2)
+    seconds = median_seconds({"oodscope": ours, "pytorch-ood": partial(theirs.fit, batches)}, 2)
+    report("Layer ensemble, ResNet-18 of width 16, fit on 2,500 images", seconds)
+    guard = ours()
+    for rows, rounds in ((1, 100), (500, 3)):
+        contenders = {"oodscope": guard.check, "pytorch-ood": theirs, "forward pass": model}
+        contenders = {name: torch.no_grad()(partial(each, queries[:rows])) for name, each in contenders.items()}
+        report(f"The same, scoring {rows}", median_seconds(contenders, rounds))
+
+
 def memory(device):
     script = Path(__file__).with_name("memory.py")
     for name in ("auto", "knn"):
@@ -177,7 +195,7 @@ def command_line(device):
             print(f"Command line, {rows:,} × 512 embeddings: {times}", flush=True)
 
 
-CASES = [mahalanobis_score, mahalanobis_fit, knn, other_detectors, ranking, check, memory, command_line]
+CASES = [mahalanobis_score, mahalanobis_fit, knn, other_detectors, ranking, check, layer_ensemble, memory, command_line]
 
 if __name__ == "__main__":
     cases = {case.__name__: case for case in CASES}

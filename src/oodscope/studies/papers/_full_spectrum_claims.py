@@ -82,7 +82,7 @@ def _benchmark_claims(runs: Mapping[str, Sequence[Run]]) -> Iterator[Claim]:
         Claim(
             "It leads on both, and by less on OBJECTS than on DIGITS",
             f"{percent(float(leads[1]))} against {percent(float(leads[0]))} points",
-            judge([min(leads[0] - leads[1], leads[1])], 2 * MARGIN),
+            judge([float(min(leads[0] - leads[1], leads[1]))], 2 * MARGIN),
         ),
         _leads("ODIN beats SEM on OBJECTS' MNIST and FashionMNIST", objects, "odin", [TUNED], _on_grey_sets),
     ]
