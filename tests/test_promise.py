@@ -17,6 +17,9 @@ def rates_over_splits(train, pool, holdout_rows, repeats):
     """The mean shares of fresh rows called novel and shifted, at each rate."""
     shares = []
     for _ in range(repeats):
+        # `auto` picks its tuning rows by hash. Without new hashes the same rows would leave every split's holdout,
+        # and their luck would not average out.
+        pool = pool.map(lambda part: part * (1 + 1e-6) if part.is_floating_point() else part)
         order = torch.randperm(len(pool))
         guard = oodscope.fit(None, train, pool[order[:holdout_rows]])
         fresh = pool[order[holdout_rows:]]
@@ -36,7 +39,7 @@ def test_the_rate_holds_on_mnist(shared_data):
     images, labels = torch.tensor(data["images"][:14_000, None]) / 255, torch.tensor(data["labels"][:14_000])
     model = oodscope.train(lenet5((1, 28, 28)), (images[:8000], labels[:8000]), epochs=3)
     features = oodscope.extract(model, (images, labels))
-    novel, shifted = rates_over_splits(features[:3000], features[8000:], 2499, 40)
+    novel, shifted = rates_over_splits(features[:3000], features[8000:], 2499, 100)
     print(f"MNIST, called novel: {novel}; shifted: {shifted}")
     np.testing.assert_allclose(novel, RATES, rtol=0.12)
     assert (shifted < 1.12 * np.array(RATES)).all()
