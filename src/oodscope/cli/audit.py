@@ -5,13 +5,6 @@ from typing import Annotated
 import typer
 
 from oodscope.cli import shared
-from oodscope.cli.check import SOME_INVALID
-from oodscope.errors import OodscopeError
-
-
-def require_csv(out: Path | None) -> None:
-    if out is not None and out.suffix.lower() not in ("", ".csv"):
-        raise OodscopeError(f"This command writes CSV, not {out.suffix}. End the name of --out in .csv.")
 
 
 def audit(
@@ -42,7 +35,7 @@ def audit(
 ) -> None:
     """Rank the labels by how likely each is to be wrong. Exits with 3 if any row cannot be judged."""
     shared.check_outputs([out, report, classifier], [data, weights, model])
-    require_csv(out)
+    shared.require_csv(out)
 
     import oodscope
 
@@ -66,4 +59,4 @@ def audit(
     found.write_csv(out or sys.stdout.buffer)
     shared.say(str(found))
     if (found.reason != "").any():
-        raise typer.Exit(SOME_INVALID)
+        raise typer.Exit(shared.SOME_INVALID)

@@ -14,8 +14,6 @@ from oodscope.errors import OodscopeError
 if TYPE_CHECKING:
     from oodscope.guard.findings import Findings
 
-SOME_INVALID = 3
-
 
 class Format(StrEnum):
     CSV = "csv"
@@ -82,4 +80,4 @@ def check(
         review.write_html(report)
     shared.say(", ".join(f"{count:,} {verdict}" for verdict, count in counts.items()))
     if counts["invalid"]:
-        raise typer.Exit(SOME_INVALID)
+        raise typer.Exit(shared.SOME_INVALID)

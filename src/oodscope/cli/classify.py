@@ -5,8 +5,6 @@ from typing import Annotated
 import typer
 
 from oodscope.cli import shared
-from oodscope.cli.audit import require_csv
-from oodscope.cli.check import SOME_INVALID
 
 
 def classify(
@@ -25,7 +23,7 @@ def classify(
 ) -> None:
     """Label each input with an audit's robust classifier. Exits with 3 if any is invalid."""
     shared.check_outputs([out], [classifier, data, weights, model])
-    require_csv(out)
+    shared.require_csv(out)
 
     import oodscope
     from oodscope import progress
@@ -36,4 +34,4 @@ def classify(
     with progress.shown(out is not None or not sys.stdout.isatty()):  # a bar would be drawn over the rows
         invalid = opened.write_csv(inputs, out or sys.stdout.buffer, batch_size=batch_size)
     if invalid:
-        raise typer.Exit(SOME_INVALID)
+        raise typer.Exit(shared.SOME_INVALID)

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from oodscope.studies.report import Report
 
 DATA_HELP = "A folder of images or sounds, a table, a text file (- for standard input), or a NumPy file."
+SOME_INVALID = 3  # the exit status
 UNWRAPPED_WIDTH = 200  # when output goes to a file or pipe
 
 GuardFile = Annotated[Path, typer.Argument(metavar="GUARD", help="A file written by `oodscope fit`.")]
@@ -127,6 +128,11 @@ def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path | str | 
         if path.is_dir() or not path.resolve().parent.is_dir():
             raise OodscopeError(f"Cannot write {path}. Name a file in a folder that exists.")
         taken.add(path.resolve())
+
+
+def require_csv(out: Path | None) -> None:
+    if out is not None and out.suffix.lower() not in ("", ".csv"):
+        raise OodscopeError(f"This command writes CSV, not {out.suffix}. End the name of --out in .csv.")
 
 
 def check_folder(out: Path | None) -> None:

@@ -48,8 +48,7 @@ def train(
     seed: Annotated[int, typer.Option(min=0, help="For the first weights, the order and the augmentation.")] = 0,
 ) -> None:
     """Train a classifier. After an interruption, the same command resumes."""
-    files = [Path(name) for name in (model, teacher) if name]
-    shared.check_outputs([out], [data, weights, outliers, teacher_weights, *files])
+    shared.check_outputs([out], [data, weights, outliers, teacher_weights, model, teacher])
 
     import oodscope
     from oodscope.models.saved import needs_function

@@ -16,7 +16,7 @@ from oodscope.features import Features, Needs
 from oodscope.metrics.ranking import evaluate_scores
 from oodscope.models.layers import Layers
 from oodscope.models.view import View
-from oodscope.options import named, number, require_options, whole_number
+from oodscope.options import named, number, parse, require_options, whole_number
 from oodscope.stats.summary import Request, Summariser, Summary
 
 REGISTRY: dict[str, type["Detector"]] = {}
@@ -259,6 +259,12 @@ def detector(name: str, **options: Any) -> Detector:
     kind = named(REGISTRY, name, "detector")
     require_options(kind, options, f"`{kind.name}` detector")
     return kind(**options)
+
+
+def detector_from(text: str) -> Detector:
+    """From a name with any options, such as `knn,k=10`."""
+    name, options = parse(text)
+    return detector(name, **options)
 
 
 def fit_together(detectors: Sequence[Detector], features: Features) -> None:

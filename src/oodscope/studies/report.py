@@ -15,6 +15,8 @@ from oodscope.report.page import Section, write_page
 from oodscope.report.tables import Table, markdown_text, percent
 
 HOLDS, FAILS, INCONCLUSIVE = "holds", "does not hold here", "inconclusive"
+LEAST_ACCURACY = 0.8
+"""No claim is judged on a network below this."""
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from oodscope import options, progress
+from oodscope import progress
 from oodscope.data.batches import Table
 from oodscope.data.image_lists import is_image_list, read_image_list
 from oodscope.detectors import REGISTRY, Detector, detector
+from oodscope.detectors.base import detector_from
 from oodscope.errors import OodscopeError
 from oodscope.features import Needs
 from oodscope.recipes.base import Recipe, recipes_from
@@ -34,7 +35,7 @@ def benchmark(
     """`name` is a built-in benchmark or a file. Detectors and recipes are names with any options, and `a+b` trains
     with two recipes at once."""
     plans = {label: recipes_from(RECIPE_JOIN.split(label)) for label in recipes or ["plain"]}
-    chosen = {label: _detector(label) for label in detectors}
+    chosen = {label: detector_from(label) for label in detectors}
     if name.lower() not in BENCHMARKS and not Path(name).is_file():
         raise OodscopeError(f"There is no benchmark `{name}`. Give {', '.join(BENCHMARKS)}, or a .toml file.")
     problem = built_in(name.lower(), lab) if name.lower() in BENCHMARKS else from_file(Path(name), lab.device)
@@ -77,11 +78,6 @@ def measure(
     if "auto" in chosen and problem.holdout is not None:
         run.verdicts = usual.verdicts()
     return run
-
-
-def _detector(label: str) -> Detector:
-    name, settings = options.parse(label)
-    return detector(name, **settings)
 
 
 def _placed(chosen: Detector, problem: Problem) -> Detector:

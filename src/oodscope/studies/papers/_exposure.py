@@ -17,7 +17,7 @@ from oodscope.recipes.outlier_exposure import OutlierExposure
 from oodscope.report.tables import Table
 from oodscope.studies.lab import Lab
 from oodscope.studies.presets import Task
-from oodscope.studies.report import INCONCLUSIVE, judge, spread
+from oodscope.studies.report import INCONCLUSIVE, LEAST_ACCURACY, judge, spread
 
 OUTLIERS = "tin"
 """No test set comes from ImageNet, as these do."""
@@ -29,7 +29,6 @@ TRAINING_SHARE = 0.8  # of the outliers; the others are for tuning detectors
 EXPOSURE = {"paper": OutlierExposure(), "small": OutlierExposure(ratio=1)}
 
 RESAMPLES = 100
-LEAST_ACCURACY = 0.8
 ONE_SEED = 0.01  # with no second seed to show the spread between runs, a smaller difference is not judged
 PRECAUTIONS = (
     "A verdict needs every seed to agree, and a difference beyond both the seeds' spread and the paired 95% interval "

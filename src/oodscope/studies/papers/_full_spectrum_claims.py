@@ -11,12 +11,11 @@ from oodscope.report.tables import percent
 from oodscope.studies.benchmarks.problem import KNOWN
 from oodscope.studies.benchmarks.scoring import Run
 from oodscope.studies.papers._full_spectrum_ablations import LOSSES, METHOD, TUNED
-from oodscope.studies.report import INCONCLUSIVE, Claim, judge, spread
+from oodscope.studies.report import INCONCLUSIVE, LEAST_ACCURACY, Claim, judge, spread
 
 BASELINES = ("msp", "odin", "energy", "mahalanobis")
 PAPER_POOL = {KNOWN: 10_000, "usps": 2_007, "svhn": 26_032}
 MARGIN, MARGIN_ROWS = 0.01, 2000  # about the 95% interval of an AUROC on so many rows a side
-LEAST_CIFAR_ACCURACY = 0.8
 
 Figure = Callable[[Run, str], float]
 
@@ -86,8 +85,8 @@ def _benchmark_claims(runs: Mapping[str, Sequence[Run]]) -> Iterator[Claim]:
         ),
         _leads("ODIN beats SEM on OBJECTS' MNIST and FashionMNIST", objects, "odin", [TUNED], _on_grey_sets),
     ]
-    trained = all(each.accuracy[KNOWN] >= LEAST_CIFAR_ACCURACY for each in objects)
-    untrained = f"{INCONCLUSIVE}: the network is under {LEAST_CIFAR_ACCURACY:.0%} accuracy"
+    trained = all(each.accuracy[KNOWN] >= LEAST_ACCURACY for each in objects)
+    untrained = f"{INCONCLUSIVE}: the network is under {LEAST_ACCURACY:.0%} accuracy"
     yield from (each if trained else Claim(each.text, each.ours, untrained) for each in on_objects)
     yield _leads("SEM leads on near sets: COVID", covid, TUNED, BASELINES)
     yield _leads("SEM has the lowest FPR95 on COVID's far sets", covid, TUNED, BASELINES, _minus_far_fpr)

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 import oodscope
-from oodscope import options, progress
+from oodscope import progress
 from oodscope.detectors import Detector, ModelDetector, Needs
-from oodscope.detectors.base import summariser_for
+from oodscope.detectors.base import detector_from, summariser_for
 from oodscope.errors import OodscopeError
 from oodscope.evaluation.adversarial import CAVEAT
 from oodscope.evaluation.attacking import USUAL_NOISE, Noise, Triples
@@ -88,13 +88,13 @@ class _Tapped:
     def of(cls, lab: Lab, network: nn.Module, train: Labelled, layers: Layers) -> Self:
         reader = lab.reader(network, train, layers=layers)
         assert reader.met.extractor is not None
-        features, detectors = reader(train), [_detector(text) for text in DETECTORS.values()]
+        features, detectors = reader(train), [detector_from(text) for text in DETECTORS.values()]
         summariser = summariser_for(detectors, features.parts | Needs.GRADIENTS)
         summariser.update(features)
         return cls(View(reader.met.extractor, 0, 1), summariser.finish())
 
     def tuned(self, text: str, ordinary: Copies, attacked: Copies) -> Detector:
-        detector = _detector(text).learn(self.summary).to(self.model.device)
+        detector = detector_from(text).learn(self.summary).to(self.model.device)
         if isinstance(detector, ModelDetector):
             detector.tune_inputs(ordinary.batches, attacked.batches, self.model)
         else:
@@ -110,7 +110,7 @@ def run(lab: Lab) -> Report:
     strength: dict[str, dict[str, list[float]]] = {attack: defaultdict(list) for attack in ATTACKS}
     for seed in lab.seeds():
         network = lab.trained(task, seed)
-        wanted = {title: _detector(text).layers_wanted() or "stages" for title, text in DETECTORS.items()}
+        wanted = {title: detector_from(text).layers_wanted() or "stages" for title, text in DETECTORS.items()}
         tapped = {layers: _Tapped.of(lab, network, train, layers) for layers in set(wanted.values())}
         model = tapped["stages"].model
         random, on_fgsm = torch.Generator().manual_seed(seed), dict[str, Detector]()
@@ -134,11 +134,6 @@ def run(lab: Lab) -> Report:
                     scores = (side.scores(detector, tapped[wanted[title]].model) for side in sides[wanted[title]][1])
                     results[tuning_kind, title, attack].append(oodscope.evaluate_scores(*scores))
     return _report(lab, results, strength, len(tuning[0]), len(testing[0]))
-
-
-def _detector(text: str) -> Detector:
-    name, settings = options.parse(text)
-    return oodscope.detector(name, **settings)
 
 
 def _attacked(model: View, data: Labelled, attack: str) -> list[tuple[Tensor, Tensor, Tensor]]:

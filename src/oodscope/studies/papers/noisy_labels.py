@@ -22,7 +22,7 @@ from oodscope.report.plots import Chart, Plotter
 from oodscope.report.tables import Table, percent
 from oodscope.stats.robust import discriminant, gaussians_of
 from oodscope.studies.lab import Lab
-from oodscope.studies.report import INCONCLUSIVE, Claim, Report, judge, spread
+from oodscope.studies.report import INCONCLUSIVE, LEAST_ACCURACY, Claim, Report, judge, spread
 from oodscope.studies.shelf import Labelled
 
 Noise = tuple[str, float]
@@ -35,7 +35,6 @@ OTHERS = [("flip", 0.4), ("semantic", 0.2), ("open-set", 0.4)]
 CLEAN, PICTURED = "uniform 0%", "uniform 40%"
 CLASSIFIERS = ("softmax", "Gaussian", "MCD", "ensemble", "audit")
 VALIDATION_ROWS, WEAK_ROWS, PICTURED_ROWS = 500, 200, 800
-LEAST_ACCURACY = 0.8
 MARGIN = 0.01  # about the 95% interval of an accuracy on 10,000 rows
 
 
