@@ -21,6 +21,14 @@ def fit(
     outliers: Annotated[
         Path | None, typer.Option(metavar="DATA", help="Inputs to reject, or an attack such as fgsm, to tune it on.")
     ] = None,
+    shifted: Annotated[
+        Path | None,
+        typer.Option(metavar="DATA", help="Inputs of the known classes in another style, which auto learns to accept."),
+    ] = None,
+    exclude: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="A style change, such as colour, that would change the label; repeat it."),
+    ] = None,
     false_alarm: Annotated[float, typer.Option(help="The share of ordinary inputs that may be called novel.")] = 0.05,
     assurance: Annotated[float | None, typer.Option(help="0.95 makes the rate hold with 95% confidence.")] = None,
     per_class: Annotated[bool, typer.Option("--per-class", help="Keep the rate within each predicted class.")] = False,
@@ -47,7 +55,7 @@ def fit(
     """Fit a guard. With no model, a pretrained encoder and a classifier are supplied."""
     if unseen and holdout is not None:
         raise OodscopeError("Give either --holdout or --unseen, not both.")
-    shared.check_outputs([out], [data, holdout, weights, model, outliers])
+    shared.check_outputs([out], [data, holdout, weights, model, outliers, shifted])
     size, (name, settings) = shared.image_size(image_size), options.parse(detector)
 
     import oodscope
@@ -66,6 +74,8 @@ def fit(
         false_alarm,
         unseen=read(data) if holdout is None else None,
         outliers=read(outliers),
+        shifted=read(shifted),
+        exclude=exclude or (),
         classes=shared.names(classes),
         preprocess=function,
         assurance=assurance,

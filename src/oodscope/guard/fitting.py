@@ -45,6 +45,8 @@ def fit(
     unseen: Any = None,
     groups: Any = None,
     outliers: Any = None,
+    shifted: Any = None,
+    exclude: Sequence[str] = (),
     classes: Sequence[object] | None = None,
     preprocess: Any = None,
     assurance: float | None = None,
@@ -73,6 +75,8 @@ def fit(
         groups: a patient, speaker or the like for each row of `unseen`; a group stays on one side.
         outliers: inputs to reject, for a detector that is tuned; or the name of an attack, such as "fgsm", to
             tune it on attacked copies. Up to half of the holdout is then set aside for the tuning.
+        shifted: inputs of the known classes in another style, which `auto` then learns to accept.
+        exclude: style changes, such as colour, that would change the label and that `auto` must not learn to accept.
         classes: the class names, in the order of the model's outputs.
         preprocess: applied to each batch of raw inputs, on the model's device; or a transformers model's
             tokenizer or processor.
@@ -99,22 +103,24 @@ def fit(
     stated = source.classes
     if new_head and extractor is not None:
         extractor.drop_head()
-    tuning = Tuning.plan(chosen, outliers, met.reading)
+    tuning = Tuning.plan(chosen, outliers, met.reading, shifted=shifted, exclude=exclude)
 
     with ExitStack() as stack:
         if unseen is None:
             held_source = open_data(holdout, met.reading)
             seen = observe(extractor, held_source, "Reading the holdout", raw_only=True)
-            held = Holdout.join(Holdout.batches(seen, tuning.needs_inputs, "holdout"))
+            held = Holdout.join(Holdout.batches(seen, tuning.needs_inputs, "holdout"), tuning.inputs_wanted)
             stated = stated or held_source.classes
             training: Iterable[Holdout] = _training_rows(extractor, source, reruns)
             labels = source.labels
         else:
-            spool = Spool(Holdout.batches(observe(extractor, source, "Reading the data"), tuning.needs_inputs, "data"))
+            seen = observe(extractor, source, "Reading the data")
+            spool = Spool(Holdout.batches(seen, tuning.needs_inputs, "data"), tuning.inputs_wanted)
             stack.callback(spool.close)
             share = HOLDOUT_SHARE if spool.has_logits or spool.labels is None else HOLDOUT_SHARE_WITH_NEW_HEAD
-            apart = held_out(spool.labels, spool.hashes, groups, promise, share, seed)
-            held, training, labels = Holdout.join(spool.rows(apart)), spool.rows(~apart), spool.labels
+            apart = held_out(spool.labels, spool.hashes, groups, promise, share, seed, spool.input_limit)
+            held = Holdout.join(spool.rows(apart), tuning.inputs_wanted)
+            training, labels = spool.rows(~apart), spool.labels
         promise.require_rows(len(held))
         tuning.check(held, promise)
         order = _class_order(held, labels, classes, stated, None if extractor is None else extractor.adapter.classes)

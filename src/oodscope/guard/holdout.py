@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
-from itertools import groupby
+from dataclasses import dataclass, field, replace
+from itertools import compress, groupby
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from oodscope.arrays import Array
+from oodscope.data.batches import Inputs
 from oodscope.data.hashing import row_hashes
+from oodscope.data.items import Items
 from oodscope.errors import OodscopeError
 from oodscope.features import Features
 from oodscope.guard.conformal import Promise
@@ -18,6 +20,7 @@ from oodscope.models.observing import Observation
 
 SKETCH_ROWS = 16_384
 NEAR_COPY_ROWS = 500
+ANY_HASH = 2**63 - 1
 
 
 def hashes_of(seen: Observation) -> Array:
@@ -31,41 +34,95 @@ class Holdout:
     hashes: Array
     inputs: list[Tensor]
     """In batches; kept only where the model will be run again."""
+    items: list[Items] = field(default_factory=list)
+    """In their place where the inputs are no tensors, one entry a row."""
+    input_limit: int = ANY_HASH
+    """Rows with a larger hash have no entry in `inputs` or `items`."""
 
     @staticmethod
     def batches(observations: Iterable[Observation], keep_inputs: bool, what: str) -> Iterator["Holdout"]:
         for seen in observations:
             seen.require_valid(what)
-            inputs = [seen.inputs] if keep_inputs and isinstance(seen.inputs, Tensor) else []
-            yield Holdout(seen.features.with_labels(None), seen.labels, hashes_of(seen), inputs)
+            raw = seen.inputs if keep_inputs else None
+            inputs = [raw] if isinstance(raw, Tensor) else []
+            items = [raw[row : row + 1] for row in range(len(raw))] if isinstance(raw, Items) else []
+            yield Holdout(seen.features.with_labels(None), seen.labels, hashes_of(seen), inputs, items)
 
     def copy(self) -> "Holdout":
         """For rows that are kept: whoever gave them may reuse its buffers."""
-        return Holdout(self.features.map(torch.clone), self.labels, self.hashes, [*map(torch.clone, self.inputs)])
+        return replace(self, features=self.features.map(torch.clone), inputs=[*map(torch.clone, self.inputs)])
 
     @staticmethod
-    def join(batches: Iterable["Holdout"]) -> "Holdout":
-        parts = [batch.copy() for batch in batches]
+    def join(batches: Iterable["Holdout"], most_inputs: int | None = None) -> "Holdout":
+        """With `most_inputs`, only so many rows keep their raw inputs: those of the smallest hashes."""
+        parts, smallest, thinned_at = list[Holdout](), SmallestHashes(most_inputs), 0
+        longest = 1
+        for batch in batches:
+            longest = max(longest, len(batch))
+            parts.append(batch.with_inputs_up_to(smallest.update(batch.hashes)).copy())
+            if most_inputs and smallest.admitted > thinned_at + most_inputs / 2:
+                parts, thinned_at = [part.with_inputs_up_to(smallest.limit) for part in parts], smallest.admitted
         if not parts:
             raise OodscopeError("The holdout is empty. Give rows that the model was not trained on.")
+        limit = min(part.input_limit for part in parts)
+        parts = [part.with_inputs_up_to(limit) for part in parts]
+        inputs = [batch for part in parts for batch in part.inputs]
         return Holdout(
             Features.concatenate([part.features for part in parts]),
             joined_labels([part.labels for part in parts]),
             np.concatenate([part.hashes for part in parts]),
-            [batch for part in parts for batch in part.inputs],
+            inputs if limit == ANY_HASH else _rebatched(inputs, longest),
+            [item for part in parts for item in part.items],
+            limit,
         )
 
     def __len__(self) -> int:
         return len(self.hashes)
 
+    @property
+    def has_inputs(self) -> Array:
+        """For each row, whether its raw input was kept."""
+        return (self.hashes <= self.input_limit) & bool(self.inputs or self.items)
+
+    def raw(self) -> list[Inputs]:
+        """The raw inputs of those rows, in batches that an extractor takes."""
+        if not self.items:
+            return [*self.inputs]
+        return [Items(self.items[0].kind, [value for item in self.items for value in item.values])]
+
     def where(self, keep: Array) -> "Holdout":
         if keep.all():
             return self
+        labels = None if self.labels is None else self.labels[keep]
+        return replace(self._inputs_where(keep), features=self.features[keep], labels=labels, hashes=self.hashes[keep])
+
+    def with_inputs_up_to(self, limit: int) -> "Holdout":
+        if limit >= self.input_limit:
+            return self
+        return replace(self._inputs_where(self.hashes <= limit), input_limit=limit)
+
+    def _inputs_where(self, keep: Array) -> "Holdout":
+        keep = keep[self.has_inputs]
         starts = np.cumsum([0, *map(len, self.inputs)])
         inputs = (batch[keep[start : start + len(batch)]] for start, batch in zip(starts, self.inputs, strict=False))
-        labels = None if self.labels is None else self.labels[keep]
         longest = max(map(len, self.inputs), default=1)
-        return Holdout(self.features[keep], labels, self.hashes[keep], _rebatched(inputs, longest))
+        return replace(self, inputs=_rebatched(inputs, longest), items=[*compress(self.items, keep)])
+
+
+class SmallestHashes:
+    """Follows the hash at or below which lie `count` rows of a stream; with None, all of them."""
+
+    def __init__(self, count: int | None) -> None:
+        self._count, self._hashes = count, _no_hashes()
+        self.limit, self.admitted = ANY_HASH, 0
+
+    def update(self, hashes: Array) -> int:
+        if self._count:
+            hashes = hashes[hashes <= self.limit]
+            self.admitted += len(hashes)
+            self._hashes = np.sort(np.concatenate([self._hashes, hashes]))[: self._count]
+            self.limit = int(self._hashes[-1]) if self.admitted > self._count else ANY_HASH
+        return self.limit
 
 
 def _rebatched(batches: Iterable[Tensor], rows: int) -> list[Tensor]:
@@ -78,7 +135,7 @@ class Sampler:
     """Keeps the rows of a stream that have the smallest hashes: a uniform sample, whatever their order."""
 
     def __init__(self, size: int) -> None:
-        self._size, self._limit = size, np.iinfo(np.int64).max
+        self._size, self._limit = size, ANY_HASH
         self._parts: list[Holdout] = []
 
     def update(self, rows: Holdout) -> None:

@@ -13,21 +13,27 @@ from oodscope.data.batches import Reading
 from oodscope.data.opening import open_data
 from oodscope.errors import OodscopeError
 from oodscope.guard.conformal import Promise
-from oodscope.guard.holdout import Holdout, joined_labels
+from oodscope.guard.holdout import ANY_HASH, Holdout, SmallestHashes, joined_labels
 from oodscope.models.opening import adapter_for
 
 MOST_HELD_OUT = 10_000
 SPOOLED_BYTES = 2**27  # beyond this, features wait on disk until the split is known
+SPARE_INPUTS = 8  # up to so many times the raw inputs that are wanted, all are kept, and the split is left to chance
 
 
 class Spool:
     """The features of a stream, to be read again once each row's side is known."""
 
-    def __init__(self, batches: Iterable[Holdout]) -> None:
+    def __init__(self, batches: Iterable[Holdout], most_inputs: int | None) -> None:
+        """Of a long stream, only the `most_inputs` rows of the smallest hashes are sure to keep their raw inputs."""
         self._file = tempfile.SpooledTemporaryFile(SPOOLED_BYTES)  # noqa: SIM115, closed by `close`
-        labels, hashes = [], []
+        labels, hashes, rows = [], [], 0
+        smallest, self.input_limit = SmallestHashes(most_inputs), ANY_HASH
         for batch in batches:
-            pickle.dump(batch, self._file, pickle.HIGHEST_PROTOCOL)
+            limit, rows = smallest.update(batch.hashes), rows + len(batch)
+            if most_inputs and rows > SPARE_INPUTS * most_inputs:
+                self.input_limit = limit
+            pickle.dump(batch.with_inputs_up_to(self.input_limit), self._file, pickle.HIGHEST_PROTOCOL)
             labels.append(batch.labels)
             hashes.append(batch.hashes)
             self.has_logits = batch.features.logits is not None
@@ -65,8 +71,11 @@ def never_trained_on(data: Path, model: Any, new_head: bool, device: str | None)
     return model
 
 
-def held_out(labels: Array | None, hashes: Array, groups: Any, promise: Promise, share: float, seed: int) -> Array:
-    """Which rows to hold out: at random within each class, never dividing a group or parting duplicates."""
+def held_out(
+    labels: Array | None, hashes: Array, groups: Any, promise: Promise, share: float, seed: int, first: int = ANY_HASH
+) -> Array:
+    """Which rows to hold out: at random within each class, never dividing a group or parting duplicates.
+    Rows with a hash up to `first` are taken before the others."""
     if len(hashes) < 2 * promise.rows_needed:
         raise OodscopeError(
             f"The data is too small to split: it has {len(hashes)} rows, but {promise} needs at least "
@@ -80,7 +89,8 @@ def held_out(labels: Array | None, hashes: Array, groups: Any, promise: Promise,
     strata = np.zeros(len(sizes)) if labels is None else labels[first_rows]
     # Each class's units are shuffled and spread evenly over [0, 1], so any prefix is stratified.
     random = np.random.default_rng(seed)
-    shuffled = np.lexsort((random.random(len(sizes)), strata))
+    later = np.bincount(units, hashes <= first) == 0
+    shuffled = np.lexsort((random.random(len(sizes)), later, strata))
     _, starts, counts = np.unique(strata[shuffled], return_index=True, return_counts=True)
     ranks = np.arange(len(sizes)) - np.repeat(starts, counts)
     order = shuffled[np.argsort((ranks + 1 + random.random(len(sizes)) * 1e-3) / np.repeat(counts, counts))]
