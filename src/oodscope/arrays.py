@@ -1,7 +1,7 @@
 """Small operations on tensors and arrays that every layer needs."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeAlias
 
@@ -54,6 +54,14 @@ def as_labels(values: Any) -> Array:
     if labels.dtype.kind == "f" and not (np.isfinite(labels) & (labels == labels.round())).all():
         raise OodscopeError("Some labels are fractions, NaN or infinite. Give class numbers or names.")
     return labels.astype(np.int64)
+
+
+def joined_labels(batches: Sequence[Array | None]) -> Array | None:
+    """Those of several batches; None if these have none."""
+    labelled = [labels for labels in batches if labels is not None]
+    if 0 < len(labelled) < len(batches):
+        raise OodscopeError("Only some batches of the data have labels. Label all of them, or none.")
+    return np.concatenate(labelled) if labelled else None
 
 
 def widen(values: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
-from oodscope.arrays import Array
+from oodscope.arrays import Array, joined_labels
 from oodscope.errors import OodscopeError
 from oodscope.evaluation.previews import Preview, preview
 from oodscope.guard.findings import VERDICTS, Findings
@@ -49,7 +49,7 @@ class CheckedSet:
         examples: list[Example] = []
         for seen, found in guard.stream(data, batch_size=batch_size, labels=True, what=what):
             batches.append(found)
-            labelled += [] if seen.labels is None else [seen.labels]
+            labelled.append(seen.labels)
             bar = examples[-1].score if len(examples) == EXAMPLES else -np.inf
             for row in np.argsort(-found.score, kind="stable")[:EXAMPLES].tolist():
                 if found.score[row] > bar:  # false for an invalid row's NaN
@@ -58,9 +58,8 @@ class CheckedSet:
         found = Findings.concatenate(batches)
         if (found.verdict == "invalid").all():
             raise OodscopeError(f"Every input of the {what} is invalid; the first {found.reason[0]}. Mend them.")
-        if len(labelled) < len(batches):
+        if (labels := joined_labels(labelled)) is None:
             return cls(name, role, found, None, None, examples)
-        labels = np.concatenate(labelled)
         if role == "novel" or not guard.class_order.names:
             return cls(name, role, found, labels.astype(str), None, examples)
         truth = guard.all_classes.labels_of(guard.all_classes.encode(labels, what))

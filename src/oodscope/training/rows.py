@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, DistributedSampler, Subset, TensorDataset
 
 from oodscope import progress
-from oodscope.arrays import Array, finite_rows
+from oodscope.arrays import Array, finite_rows, joined_labels
 from oodscope.data.batches import Batch, Inputs, Reading, Source
 from oodscope.data.hashing import row_hashes
 from oodscope.data.items import Items
@@ -151,8 +151,7 @@ def read_rows(data: Any, source: Source, reading: Reading, what: str) -> Rows:
                 f"The {what} takes over {MOST_BYTES // 2**30} GiB in memory. Use a smaller image size, or pass a "
                 "DataLoader, which is streamed."
             )
-    labelled = [each for each in labels if each is not None]
-    truth = np.concatenate(labelled) if len(labelled) == len(labels) else None
+    truth = joined_labels(labels)
     if isinstance(data, DataLoader):
         return LoaderRows(example, truth, count, data, reading, len(labels))
     return (
