@@ -88,7 +88,7 @@ class Features:
         rows = {name: len(values) for name, values in self._columns().items()}
         if not self.matrices():
             raise OodscopeError("Features need at least one of embedding, logits and layers.")
-        if len(set(rows.values())) > 1:
+        if any(count != len(self) for count in rows.values()):
             raise OodscopeError(f"Features need one row per input in every part, but the rows are {rows}.")
         if self.head is not None:
             classes, width = self.head.weight.shape

@@ -12,12 +12,13 @@ from oodscope.arrays import channel_statistics
 from oodscope.errors import OodscopeError
 from oodscope.models.adapter import position_weights
 from oodscope.models.borrowing import output_parts
+from oodscope.models.reductions import REDUCTIONS
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 WEIGHTED = (*CONVOLUTIONS, nn.Linear, nn.Embedding)
 HEADS_TRIED = 16
 
-Pooling = Literal["mean", "first", "last"]
+Pooling = Literal["mean", "first", "last", "gram", "rankfeat"]
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,8 @@ class Tap:
     def name(self) -> str:
         """Its key in `Features.layers`, where two names are taken already."""
         numbered = self.call or self.module in ("style", "embedding")
-        return self.module + (f"#{self.call}" if numbered else "") + (":input" if self.side == "input" else "")
+        place = self.module + (f"#{self.call}" if numbered else "") + (":input" if self.side == "input" else "")
+        return place + (f":{self.pooling}" if self.pooling in REDUCTIONS else "")
 
     def maps(self, values: Tensor) -> Tensor:
         """The tensor as N×C×positions."""
@@ -45,9 +47,13 @@ class Tap:
     def vectors(self, values: Tensor, filled: Tensor | None = None) -> Tensor:
         """One vector per input; a copy, since later layers may work in place. See `Feed` for `filled`."""
         maps = self.maps(values)
+        if self.pooling in REDUCTIONS:
+            return REDUCTIONS[self.pooling](maps if filled is None else maps * (position_weights(filled, maps) > 0))
         wide = torch.promote_types(maps.dtype, torch.float32)
         if self.pooling == "first" or maps.shape[2] == 1:
             return maps[:, :, 0].to(wide, copy=True)
+        if self.pooling == "mean" and filled is None:
+            return maps.mean(dim=2, dtype=wide)
         weights = position_weights(filled, maps)
         if self.pooling == "last":
             return maps[torch.arange(len(maps)), :, (weights[:, 0] > 0).sum(dim=1) - 1].to(wide)
