@@ -1,4 +1,4 @@
-"""Which raw inputs a holdout keeps."""
+"""Which rows and raw inputs of a stream are kept."""
 
 import numpy as np
 import pytest
@@ -10,6 +10,7 @@ from oodscope.guard.conformal import Promise
 from oodscope.guard.holdout import Holdout
 from oodscope.guard.splitting import Spool, held_out
 from oodscope.models.observing import Observation
+from oodscope.stats.reservoir import Reservoir
 
 
 def numbered(rows, texts=False):
@@ -44,3 +45,27 @@ def test_a_split_keeps_few_inputs_and_those_in_the_holdout(rows):
     assert raw_numbers(held) == np.sort(np.flatnonzero(apart)[held.hashes.argsort()[:50]]).tolist()
     assert sum(batch.has_inputs.sum() for batch in spool.rows(np.ones(rows, bool))) < 800
     spool.close()
+
+
+def sampled(hashes, shards):
+    reservoirs = [Reservoir(500) for _ in shards]
+    for reservoir, rows in zip(reservoirs, shards, strict=True):
+        for batch in rows.split(4096):
+            reservoir.update(Features(batch[:, None].double()), hashes[batch])
+    for other in reservoirs[1:]:
+        reservoirs[0].merge(other)
+    return reservoirs[0].finish().main[:, 0].long()
+
+
+def test_a_sample_by_hash_does_not_depend_on_order_or_shards():
+    random = torch.Generator().manual_seed(0)
+    hashes = torch.randint(-(2**63), 2**63 - 1, (20_000,), generator=random)
+    for shards in ([torch.arange(20_000)], torch.randperm(20_000, generator=random).tensor_split([100, 100, 7000])):
+        assert torch.equal(sampled(hashes, shards), hashes.argsort()[:500])
+
+
+@pytest.mark.parametrize("repeated", [-(2**63), 2**63 - 1])
+def test_a_much_repeated_row_has_its_share_of_a_sample(repeated):
+    hashes = torch.randint(-(2**63), 2**63 - 1, (40_000,), generator=torch.Generator().manual_seed(0))
+    hashes[::4] = repeated
+    assert (sampled(hashes, [torch.arange(40_000)]) % 4 == 0).double().mean() == pytest.approx(0.25, abs=0.06)

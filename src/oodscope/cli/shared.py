@@ -121,7 +121,8 @@ def open_guard(
 
 def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path | str | None]) -> None:
     """Refuse, before any long work, an output that cannot be written or that would replace an input."""
-    taken = {Path(path).resolve() for path in inputs if path}  # --model is text, as it may also be a name
+    # --model is text, as it may also be a name, or the files of an ensemble with + between.
+    taken = {Path(part).resolve() for path in inputs if path for part in (path, *str(path).split("+"))}
     for path in filter(None, outputs):
         if path.resolve() in taken:
             raise OodscopeError(f"Writing {path} would replace another file of this command. Choose another name.")

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from oodscope.arrays import Array
+from oodscope.arrays import Array, joined_labels
 from oodscope.data.batches import Inputs
 from oodscope.data.hashing import row_hashes
 from oodscope.data.items import Items
@@ -148,13 +148,6 @@ class Sampler:
         rows = Holdout.join(self._parts)
         self._parts = [rows.where(rows.hashes.argsort(kind="stable").argsort() < self._size)]
         return self._parts[0]
-
-
-def joined_labels(batches: list[Array | None]) -> Array | None:
-    labelled = [labels for labels in batches if labels is not None]
-    if 0 < len(labelled) < len(batches):
-        raise OodscopeError("Only some batches of the data have labels. Label all of them, or none.")
-    return np.concatenate(labelled) if labelled else None
 
 
 def _no_hashes() -> Array:

@@ -69,7 +69,7 @@ class Learner:
         if labels is not None:
             self.classes = self.classes.extended(labels) if self._open_classes else self.classes
             features = features.with_labels(self.classes.encode(labels, "training data"))
-        self._summariser.update(scaled(features, self._scaling))
+        self._summariser.update(scaled(features, self._scaling), torch.from_numpy(hashes))
         if self._sampler is not None:
             self._sampler.update(rows)
         self.rows += len(features)
@@ -117,4 +117,8 @@ def _with_logits(summary: Summary, head: Head) -> Summary:
         request: with_head(sample, head) if Needs.LOGITS in request.parts else sample
         for request, sample in summary.samples.items()
     }
-    return replace(summary, example=with_head(summary.example, head), samples=samples)
+    means = {
+        request: request.of(with_head(summary.samples[HEAD_SAMPLE], head)) if request.reads_logits else streamed
+        for request, streamed in summary.means.items()
+    }
+    return replace(summary, example=with_head(summary.example, head), samples=samples, means=means)

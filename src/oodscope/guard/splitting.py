@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from oodscope.arrays import Array, as_labels
+from oodscope.arrays import Array, as_labels, joined_labels
 from oodscope.data.batches import Reading
 from oodscope.data.opening import open_data
 from oodscope.errors import OodscopeError
 from oodscope.guard.conformal import Promise
-from oodscope.guard.holdout import ANY_HASH, Holdout, SmallestHashes, joined_labels
+from oodscope.guard.holdout import ANY_HASH, Holdout, SmallestHashes
 from oodscope.models.opening import adapter_for
 
 MOST_HELD_OUT = 10_000

@@ -111,6 +111,11 @@ class ClassMoments:
         self._admit(labels, origins)
         self._add(torch.searchsorted(self.labels, labels), counts, origins, sums, scatter)
 
+    def relabel(self, numbers: Tensor) -> None:
+        """Label k becomes `numbers[k]`."""
+        self.labels, order = numbers.to(self.labels.device)[self.labels].sort()
+        self.counts, self.origins, self.sums = self.counts[order], self.origins[order], self.sums[order]
+
     def add_gaussians(self, fitted: Gaussians) -> None:
         self._admit(fitted.labels, fitted.means)
         slots, scatter = torch.searchsorted(self.labels, fitted.labels), fitted.covariance * fitted.rows

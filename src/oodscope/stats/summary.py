@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -10,6 +10,7 @@ from torch import Tensor
 from oodscope.arrays import full_precision, unit_rows
 from oodscope.errors import OodscopeError
 from oodscope.features import Features, Needs
+from oodscope.stats.means import Means, MeansOf
 from oodscope.stats.moments import ClassMoments, Gaussians
 from oodscope.stats.reservoir import Reservoir
 
@@ -40,7 +41,7 @@ class LevelMoments:
     normalised: bool = False
 
 
-Request = MomentsOf | SampleOf | LevelMoments
+Request = MomentsOf | SampleOf | LevelMoments | MeansOf
 
 
 @dataclass
@@ -50,6 +51,7 @@ class Summary:
     """One row, which shows the parts, widths, type, device and head."""
     gaussians: dict[MomentsOf, Gaussians]
     samples: dict[SampleOf, Features]
+    means: dict[MeansOf, Means] = field(default_factory=dict)
 
 
 class Summariser:
@@ -59,21 +61,25 @@ class Summariser:
         self._requests = set(requests)
         self._moments: dict[MomentsOf, ClassMoments] = {}
         self._reservoirs = {r: Reservoir(r.size, seed) for r in self._requests if isinstance(r, SampleOf)}
+        self._means = {r: Means(r) for r in self._requests if isinstance(r, MeansOf)}
         self._example: Features | None = None
-        self._waiting: list[Features] = []
+        self._waiting: list[tuple[Features, Tensor | None]] = []
         self._waiting_rows = 0
         self._rows = 0
 
-    def update(self, features: Features) -> None:
+    def update(self, features: Features, hashes: Tensor | None = None) -> None:
+        """With the `hashes` of all rows, the samples do not depend on the order or the shards, nor on the seed."""
         if not len(features):
             return
         self._admit(features)
         self._rows += len(features)
-        for block in features.split(math.ceil(len(features) / math.ceil(len(features) / BLOCK_ROWS))):
+        step = math.ceil(len(features) / math.ceil(len(features) / BLOCK_ROWS))
+        for index, block in enumerate(features.split(step)):
+            own = None if hashes is None else hashes[index * step : (index + 1) * step]
             if len(block) >= FEWEST_ROWS and not self._waiting:
-                self._absorb(block)
+                self._absorb(block, own)
                 continue
-            self._waiting.append(block.map(torch.clone))  # the caller may reuse its buffers
+            self._waiting.append((block.map(torch.clone), own))  # the caller may reuse its buffers
             self._waiting_rows += len(block)
             if self._waiting_rows >= FEWEST_ROWS:
                 self._flush()
@@ -88,6 +94,16 @@ class Summariser:
             moments.merge(other._moments[moments_request])
         for sample_request, reservoir in self._reservoirs.items():
             reservoir.merge(other._reservoirs[sample_request])
+        for means_request, means in self._means.items():
+            means.merge(other._means[means_request])
+
+    def relabel(self, numbers: Tensor) -> None:
+        """Label k becomes `numbers[k]`, for a shard without logits that met the classes in another order."""
+        self._flush()
+        for moments in self._moments.values():
+            moments.relabel(numbers)
+        for reservoir in self._reservoirs.values():
+            reservoir.relabel(numbers)
 
     def finish(self) -> Summary:
         if self._example is None:
@@ -95,7 +111,7 @@ class Summariser:
         self._flush()
         gaussians = {request: moments.finish() for request, moments in self._moments.items()}
         samples = {request: reservoir.finish() for request, reservoir in self._reservoirs.items()}
-        return Summary(self._rows, self._example, gaussians, samples)
+        return Summary(self._rows, self._example, gaussians, samples, self._means)
 
     def _admit(self, features: Features) -> None:
         if self._example is not None:
@@ -112,16 +128,19 @@ class Summariser:
 
     def _flush(self) -> None:
         if self._waiting:
-            block, self._waiting, self._waiting_rows = Features.concatenate(self._waiting), [], 0
-            self._absorb(block)
+            hashes = [own for _, own in self._waiting if own is not None]
+            block, self._waiting, self._waiting_rows = Features.concatenate([b for b, _ in self._waiting]), [], 0
+            self._absorb(block, torch.cat(hashes) if hashes else None)
 
     @full_precision()
-    def _absorb(self, block: Features) -> None:
+    def _absorb(self, block: Features, hashes: Tensor | None) -> None:
         for request, moments in self._moments.items():
             rows = block.levels[request.level]
             moments.update(unit_rows(rows) if request.normalised else rows, classes_of(block))
         for sample, reservoir in self._reservoirs.items():
-            reservoir.update(block.only(sample.parts))
+            reservoir.update(block.only(sample.parts), hashes)
+        for means in self._means.values():
+            means.update(block)
 
 
 def classes_of(block: Features) -> Tensor:
