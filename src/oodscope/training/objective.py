@@ -93,6 +93,10 @@ class Objective:
         """Raw inputs to join the step's own in one forward pass, so that all share their batch statistics."""
         return None
 
+    def changed(self, inputs: Inputs) -> Inputs:
+        """What the model is given in place of these raw inputs: the step's own, then every objective's extra ones."""
+        return inputs
+
     def loss(self, step: Step, outputs: Outputs, extra: Outputs) -> Tensor | float:
         """From the outputs for the step's inputs, and for this objective's extra ones."""
         return 0.0

@@ -32,7 +32,11 @@ class Student(nn.Module):
                 raise OodscopeError(f"The recipe reads a {role} layer, but none was found. Name it with {role}_layer=.")
 
     def forward(self, step: Step, extra_inputs: Sequence[Inputs | None]) -> Tensor:
-        outputs = self._outputs(join([step.inputs, *(each for each in extra_inputs if each is not None)]))
+        joined = join([step.inputs, *(each for each in extra_inputs if each is not None)])
+        with full_precision():
+            for objective in self._objectives:
+                joined = objective.changed(joined)
+        outputs = self._outputs(joined)
         start = len(step.labels)
         own = outputs.rows(slice(start)) if len(outputs.logits) > start else outputs
         with full_precision():
