@@ -1,7 +1,9 @@
 """Writing files whole or not at all, and the safetensors container that every saved object uses."""
 
+import errno
 import hashlib
 import json
+import math
 import os
 import secrets
 import shutil
@@ -22,6 +24,7 @@ Json: TypeAlias = dict[str, Any]
 Tensors: TypeAlias = dict[str, Tensor]
 
 FORMAT_VERSION = 1
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @contextmanager
@@ -42,6 +45,10 @@ def replacing(path: PathLike) -> Iterator[Path]:
         with draft.open("rb+") as written:
             os.fsync(written.fileno())
         draft.replace(target)
+    except OSError as error:
+        if error.filename == str(draft) or (error.filename is None and error.errno in NO_ROOM):
+            raise OSError(error.errno, os.strerror(error.errno or 0), os.fspath(path)) from error  # not the draft
+        raise
     finally:
         draft.unlink(missing_ok=True)
 
@@ -49,6 +56,21 @@ def replacing(path: PathLike) -> Iterator[Path]:
 def write_text(path: PathLike, text: str) -> None:
     with replacing(path) as draft:
         draft.write_text(text, encoding="utf-8", errors="backslashreplace")
+
+
+def write_json(path: PathLike, content: Json) -> None:
+    write_text(path, json.dumps(plain(content), indent=2) + "\n")
+
+
+def plain(value: Any) -> Any:
+    """As JSON can hold it: arrays as lists, and None for NaN and infinity."""
+    if isinstance(value, dict):
+        return {str(key): plain(each) for key, each in value.items()}
+    if hasattr(value, "tolist"):
+        return plain(value.tolist())
+    if isinstance(value, list | tuple):
+        return [plain(each) for each in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def write_tensors(path: PathLike, kind: str, content: Json, tensors: Mapping[str, Tensor]) -> None:

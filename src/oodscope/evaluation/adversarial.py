@@ -1,6 +1,5 @@
 """`evaluate_attacks`: how well guards tell attacked inputs from clean and noisy ones."""
 
-import json
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor
 
 from oodscope import options, storage
+from oodscope.arrays import as_array
 from oodscope.errors import OodscopeError
 from oodscope.evaluation.attacking import TENSORS_ONLY, USUAL_NOISE, Noise, Triples
 from oodscope.guard.findings import Findings
@@ -109,7 +109,7 @@ class AttackEvaluation:
         return {"rows": self.rows, "left_out": self.left_out, "noise": self.noise, "attacks": attacks}
 
     def write_json(self, path: storage.PathLike) -> None:
-        storage.write_text(path, json.dumps(self.to_dict(), indent=2) + "\n")
+        storage.write_json(path, self.to_dict())
 
 
 @dataclass
@@ -118,15 +118,19 @@ class _Tally:
     distances: list[float] = field(default_factory=list)
     found: defaultdict[tuple[str, str], list[Findings]] = field(default_factory=lambda: defaultdict(list))
 
-    def add(self, triples: Triples, guards: Mapping[str, Guard], span: float) -> None:
+    def add(
+        self, triples: Triples, guards: Mapping[str, Guard], when_clean: Mapping[str, Findings], span: float
+    ) -> None:
+        """`when_clean` is what each guard found in the clean copies, which all attacks share."""
         withstood = len(triples.clean), int(triples.withstood_noise.sum()), int(triples.withstood_attack.sum())
         self.right.update(dict(zip(COPIES, withstood, strict=True)))
-        clean, _, attacked = kept = triples.kept()
+        clean, noisy, attacked = triples.kept()
         if len(clean):
             self.distances += ((attacked - clean).flatten(1).norm(dim=1) / span).tolist()
             for name, guard in guards.items():
-                for copy, inputs in zip(COPIES, kept, strict=True):
-                    self.found[name, copy].append(guard.check(inputs))
+                self.found[name, "clean"].append(when_clean[name][as_array(triples.counted)])
+                self.found[name, "noisy"].append(guard.check(noisy))
+                self.found[name, "attacked"].append(guard.check(attacked))
 
     def outcome(self, rows: int) -> AttackOutcome:
         guards = {
@@ -179,10 +183,13 @@ def evaluate_attacks(
         fresh = ~np.isin(hashes_of(seen), used)
         rows, left_out = rows + int(fresh.sum()), left_out + int((~fresh).sum())
         right = fresh & (truth == found.prediction)
+        if not right.any():
+            continue
         inputs, classes = seen.inputs[right].to(model.device), torch.from_numpy(truth[right]).to(model.device)
-        for text, run in runs.items() if right.any() else ():
+        when_clean = {name: found[right] if each is first else each.check(inputs) for name, each in guards.items()}
+        for text, run in runs.items():
             triples = Triples.of(model, inputs, run(model, inputs, classes), classes, noise, random)
-            tallies[text].add(triples, guards, model.span)
+            tallies[text].add(triples, guards, when_clean, model.span)
     if left_out > rows:
         raise OodscopeError(
             f"{left_out / (rows + left_out):.0%} of the rows are a guard's own training or holdout rows. Give test "

@@ -87,7 +87,10 @@ class Triples:
         noisy = in_range(model, inputs + size * torch.randn(inputs.shape, generator=random).to(inputs), inputs)
         return cls(inputs, noisy, attacked, *(model.logits(x).argmax(dim=1) == classes for x in (noisy, attacked)))
 
+    @property
+    def counted(self) -> Tensor:
+        """Which triples count: the noisy copy is still classified rightly, and the attacked one is not."""
+        return self.withstood_noise & ~self.withstood_attack
+
     def kept(self) -> tuple[Tensor, Tensor, Tensor]:
-        """The triples that count: the noisy copy is still classified rightly, and the attacked one is not."""
-        keep = self.withstood_noise & ~self.withstood_attack
-        return self.clean[keep], self.noisy[keep], self.attacked[keep]
+        return self.clean[self.counted], self.noisy[self.counted], self.attacked[self.counted]

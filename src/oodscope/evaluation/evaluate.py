@@ -1,7 +1,5 @@
 """`evaluate`: measure a guard on known, shifted and novel test sets."""
 
-import json
-import math
 from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
@@ -58,11 +56,11 @@ class Evaluation(Results):
         protocols = {name: _protocol_dict(getattr(self, name)) for name in ("classic", "full_spectrum")}
         settings = {"correct_only": self.correct_only, "trapezoid": self.trapezoid}
         everything = {"guard": {row[0]: row[1] for row in self.guard.rows}, **settings, "sets": sets, **protocols}
-        plain: storage.Json = _without_nan(everything | {"mistakes": mistakes})
+        plain: storage.Json = storage.plain(everything | {"mistakes": mistakes})
         return plain
 
     def write_json(self, path: storage.PathLike) -> None:
-        storage.write_text(path, json.dumps(self.to_dict(), indent=2) + "\n")
+        storage.write_json(path, self.to_dict())
 
 
 def evaluate(
@@ -104,9 +102,3 @@ def _protocol_dict(protocol: Protocol) -> storage.Json:
         for name, found in protocol.sets.items()
     }
     return {"sets": sets, "means": protocol.means}
-
-
-def _without_nan(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _without_nan(each) for key, each in value.items()}
-    return None if isinstance(value, float) and math.isnan(value) else value

@@ -1,11 +1,9 @@
 """What a study found: claims, tables and charts, as text, JSON, Markdown and HTML."""
 
-import json
 import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -88,7 +86,7 @@ class Report:
         folder.mkdir(parents=True, exist_ok=True)
         content: storage.Json = {"title": self.title, "summary": self.summary, "settings": self.settings}
         content |= {"claims": [asdict(claim) for claim in self.claims]} if self.claims else {}
-        storage.write_text(folder / "results.json", json.dumps(_plain(content | self.figures), indent=2) + "\n")
+        storage.write_json(folder / "results.json", content | self.figures)
         write_page(folder / "report.html", self.title, self.summary, self.all_sections())
         parts, charts = [f"# {markdown_text(self.title)}", markdown_text(self.summary)], 0
         for section in self.all_sections():
@@ -107,14 +105,3 @@ def _lines(value: object) -> list[str]:
     if not isinstance(value, list):
         return [str(value)]
     return value if all(isinstance(each, str) for each in value) else [", ".join(map(str, value))]
-
-
-def _plain(value: Any) -> Any:
-    """JSON has no arrays of NumPy's, and no NaN."""
-    if isinstance(value, dict):
-        return {str(key): _plain(each) for key, each in value.items()}
-    if hasattr(value, "tolist"):
-        return _plain(value.tolist())
-    if isinstance(value, list | tuple):
-        return [_plain(each) for each in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -13,6 +13,7 @@ from oodscope.arrays import Array
 from oodscope.metrics.ranking import Ranking
 from oodscope.models.networks import network
 from oodscope.studies.lab import Lab, Split
+from oodscope.studies.papers._comparing import auroc_margin
 from oodscope.studies.papers._speech import log_mel, mixed, read_clips
 from oodscope.studies.papers._text import Vocabulary, averaged_words, read_texts
 from oodscope.studies.shelf import Labelled
@@ -93,10 +94,8 @@ def spoken_digits(lab: Lab) -> Problem:
 
 
 def figures_of(ranking: Ranking) -> Figures:
-    """`margin` is half the width of the AUROC's interval."""
-    low, high = ranking.auroc_interval
     areas = {name: getattr(ranking, name) for name in ("auroc", "aupr_in", "aupr_out")}
-    return areas | {"chance_in": ranking.chance["aupr_in"], "margin": (high - low) / 2}
+    return areas | {"chance_in": ranking.chance["aupr_in"], "margin": auroc_margin(ranking)}
 
 
 def across(runs: Sequence[Figures], name: str) -> Array:

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from sklearn.manifold import TSNE
 from torch import Tensor
 
 from oodscope.arrays import as_array, channel_statistics
@@ -18,6 +17,7 @@ from oodscope.stats.density import Density
 from oodscope.studies.benchmarks.problem import KNOWN, Problem
 from oodscope.studies.benchmarks.scoring import Bench, Run, Scores
 from oodscope.studies.lab import Lab
+from oodscope.studies.papers._mapping import tsne
 
 RELEASED, TUNED = "released sem", "released sem, fine-tuned"
 METHOD = "flattened top"
@@ -102,8 +102,7 @@ def pictures(tuned: Bench, run: Run) -> list[Chart]:
         "Low-layer statistics": ([each.style for each in features.values()], "The paper expects groups by source."),
     }
     for title, (parts, expected) in spaces.items():
-        rows = as_array(torch.cat(parts))
-        points = TSNE(max_iter=500, perplexity=min(30, len(rows) / 4), random_state=0).fit_transform(rows)
+        points = tsne(torch.cat(parts))
         by_set = dict(zip(shown, np.split(points, np.cumsum([len(part) for part in parts])[:-1]), strict=True))
         charts.append(Chart(f"{title}, by t-SNE", f"DIGITS, after fine-tuning. {expected}", plotter.scatter(by_set)))
     for title, scores in (("Energy", run.scores["energy"]), ("SEM", run.scores[TUNED])):

@@ -18,6 +18,7 @@ from oodscope.report.tables import Table
 from oodscope.stats.moments import Gaussians
 from oodscope.studies.lab import Lab
 from oodscope.studies.papers._comparing import higher_auroc
+from oodscope.studies.papers._mapping import tsne
 from oodscope.studies.report import Claim, Report, judge, spread
 
 EVERYTHING = {"signed": True, "lengths": "both", "layers": "all"}
@@ -131,10 +132,7 @@ def _assumption(runs: list[tuple[Features, Features]]) -> tuple[Section, Claim, 
 
 
 def _map(test: Features) -> Chart:
-    from sklearn.manifold import TSNE  # slow to import
-
-    places = TSNE(perplexity=min(30, len(test) // 4), max_iter=500, random_state=0).fit_transform(as_array(test.main))
-    labels = np.asarray(test.label_values())
+    places, labels = tsne(test.main), np.asarray(test.label_values())
     series = {f"class {label}": places[labels == label] for label in np.unique(labels)}
     return Chart(
         "Test embeddings by class", "By t-SNE. A Gaussian class is one cluster.", Plotter(list(series)).scatter(series)

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from sklearn.manifold import TSNE
 from sklearn.metrics import average_precision_score
 from torch import Tensor
 
@@ -22,6 +21,7 @@ from oodscope.report.plots import Chart, Plotter
 from oodscope.report.tables import Table, percent
 from oodscope.stats.robust import discriminant, gaussians_of
 from oodscope.studies.lab import Lab
+from oodscope.studies.papers._mapping import tsne
 from oodscope.studies.report import INCONCLUSIVE, LEAST_ACCURACY, Claim, Report, judge, spread
 from oodscope.studies.shelf import Labelled
 
@@ -189,7 +189,7 @@ def _pictures(trained: Features, truth: Tensor, figures: Figures) -> Iterator[Ch
     wrong = np.asarray(trained.label_values())[:PICTURED_ROWS] != classes
     best = max(levels, key=lambda level: figures[f"truth in {level}"])
     for level in dict.fromkeys([best, "embedding"]):
-        places = TSNE(max_iter=500, random_state=0).fit_transform(as_array(levels[level]))
+        places = tsne(levels[level])
         by_class = {f"class {each}": places[classes == each] for each in np.unique(classes)}
         by_label = {"right label": places[~wrong], "wrong label": places[wrong]}
         for series, what in ((by_class, "true class"), (by_label, "label")):
