@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from oodscope.metrics.mistakes import evaluate_confidence as evaluate_confidence
     from oodscope.metrics.ranking import evaluate_scores as evaluate_scores
     from oodscope.models.connecting import extract as extract
+    from oodscope.models.ensemble import Ensemble as Ensemble
     from oodscope.models.networks import network as network
     from oodscope.models.normalize import Normalize as Normalize
     from oodscope.models.saved import load_model as load_model
@@ -42,6 +43,7 @@ _HOMES = {
     "Augment": "training.augment",
     "Cut": "guard.cut",
     "Detector": "detectors",
+    "Ensemble": "models.ensemble",
     "Features": "features",
     "Findings": "guard.findings",
     "Guard": "guard.guard",

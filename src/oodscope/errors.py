@@ -1,6 +1,7 @@
 """The errors that oodscope raises. Each message names the cause and the remedy."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class OodscopeError(ValueError):
@@ -9,6 +10,17 @@ class OodscopeError(ValueError):
 
 class ModelError(OodscopeError, RuntimeError):
     """The user's model or preprocessing failed on the inputs."""
+
+
+@contextmanager
+def decoding(problem: str, remedy: str) -> Iterator[None]:
+    """For a block that interprets a file. Given a damaged one, a library may raise any kind of error at all."""
+    try:
+        yield
+    except (OodscopeError, PermissionError):
+        raise
+    except Exception as error:
+        raise OodscopeError(f"{problem} ({error}). {remedy}") from error
 
 
 def listing(items: Iterable[object], most: int = 8) -> str:

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from numbers import Integral, Real
 from typing import Any, TypeVar
@@ -9,6 +10,7 @@ from typing import Any, TypeVar
 from oodscope.errors import OodscopeError
 
 Thing = TypeVar("Thing")
+LARGEST = {Real: sys.float_info.max, Integral: 2**64}
 
 
 def named(registry: Mapping[str, Thing], name: object, what: str) -> Thing:
@@ -45,7 +47,7 @@ def parse(text: str) -> tuple[str, dict[str, Any]]:
     options = {}
     for setting in settings:
         key, _, value = (part.strip() for part in setting.partition("="))
-        if not key or not value:
+        if key in ("", "name") or not value:
             raise OodscopeError(f"Cannot read `{setting}` in `{text}`. Write NAME,OPTION=VALUE,OPTION=VALUE.")
         options[key.replace("-", "_")] = _value(value)
     return name, options
@@ -61,7 +63,7 @@ def _value(text: str) -> object:
 
 
 def _within(value: Any, kind: type, noun: str, what: str, least: float, most: float) -> Any:
-    if not (isinstance(value, kind) and least <= value <= most and abs(value) != math.inf):  # type: ignore[operator, arg-type]
+    if not (isinstance(value, kind) and least <= value <= most and abs(value) < LARGEST[kind]):  # type: ignore[operator, arg-type]
         bounds = f"from {least:g} to {most:g}" if most < math.inf else f"of at least {least:g}"
         raise OodscopeError(f"{what} must be a {noun} {bounds}, not {value!r}.")
     return value

@@ -73,6 +73,8 @@ class Source:
     classes: tuple[str, ...] | None = None
     """The order of classes that the data itself states."""
     columns: Columns | None = None
+    turn: tuple[int, int] = (0, 1)
+    """This process takes batch number `turn[0]` of every `turn[1]`."""
 
     def peek(self) -> Batch | None:
         """The first batch, which stays in the stream; None if there is none."""

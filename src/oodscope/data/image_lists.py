@@ -1,5 +1,6 @@
 """OpenOOD's image lists: text files with a relative path and a class number on each line."""
 
+import os
 from itertools import islice
 from pathlib import Path, PurePosixPath
 
@@ -38,7 +39,7 @@ def read_image_list(path: Path, root: Path | None = None) -> tuple[list[Path], A
     if not names:
         raise OodscopeError(f"{path} lists no images. Give one relative path and label a line.")
     roots = [root] if root is not None else [path.absolute().parent.parent.parent / name for name in ROOTS]
-    found = next((each for each in roots if (each / names[0]).is_file()), None)
+    found = next((each for each in roots if os.path.isfile(each / names[0])), None)
     if found is None:
         raise OodscopeError(
             f"{path} lists {names[0]}, which is not under {' or '.join(map(str, roots))}. Put the images there."

@@ -16,6 +16,7 @@ from PIL import Image
 from oodscope.data import audio, images
 from oodscope.data.batches import Batch, Reading, Source, chunks
 from oodscope.data.items import Items, stand_in
+from oodscope.data.sharing import passed_over
 from oodscope.errors import OodscopeError
 
 Medium = Literal["image", "audio"]
@@ -70,6 +71,9 @@ def media_batches(medium: Medium, entries: Iterable[Entry], reading: Reading) ->
     shape = (reading.channels or 1, *(reading.size or ()))
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         for chunk in chunks(entries, reading.rows_per_batch(shape) if as_tensors else reading.items_per_batch(medium)):
+            if skipped := passed_over(len(chunk)):
+                yield skipped
+                continue
             read = list(pool.map(partial(_read, medium, reading if as_tensors else None), chunk))
             unreadable = {row: reason for row, reason in enumerate(read) if isinstance(reason, str)}
             for row in unreadable:

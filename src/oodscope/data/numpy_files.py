@@ -1,7 +1,6 @@
 """NumPy files: `.npz` archives of images, sounds, other inputs or stored features, and single `.npy` arrays."""
 
 import zipfile
-import zlib
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import pairwise
@@ -14,11 +13,13 @@ from oodscope.data import images
 from oodscope.data.batches import Batch, Reading, Source
 from oodscope.data.items import Items
 from oodscope.data.memory import from_arrays, from_memory
-from oodscope.errors import OodscopeError, listing
+from oodscope.data.sharing import passed_over
+from oodscope.errors import OodscopeError, decoding, listing
 from oodscope.features import Features
 
 MOST_BYTES = 16 * 2**30  # an archive's arrays are unpacked into memory
 NAMES = {"images", "inputs", "embedding", "logits", "samples", "offsets", "rate", "labels", "classes"}
+KINDS = {"inputs": "biufcU", "labels": "biufSUM", "classes": "biufSUM"}  # NumPy's codes; other arrays are real numbers
 OTHER_SPELLINGS = {"x": "inputs", "y": "labels", "embeddings": "embedding", "label": "labels"}
 
 
@@ -40,12 +41,8 @@ def from_npy(path: Path, reading: Reading) -> Source:
     """Mapped afresh for each batch, so that the rows already read leave memory."""
 
     def mapped() -> Array:
-        try:
-            return np.lib.format.open_memmap(path, mode="r")
-        except (ValueError, EOFError) as error:
-            raise OodscopeError(
-                f"{path} is truncated, or is not a .npy file of numbers ({error}). Save it again."
-            ) from error
+        with decoding(f"{path} is truncated, or is not a .npy file of numbers", "Save it again."):
+            return _usable("inputs", np.lib.format.open_memmap(path, mode="r"))
 
     shape = mapped().shape
     if len(shape) > 2 and (mapped().dtype == np.uint8 or reading.kind != "tensor"):
@@ -64,6 +61,8 @@ def _from_images(array: Callable[[], Array], labels: Array | None, reading: Read
 
     def batch(rows: slice) -> Batch:
         pixels = array()[rows]
+        if skipped := passed_over(len(pixels)):
+            return skipped
         inputs = images.from_pixels(pixels, reading) if as_tensors else Items("image", images.pictures(pixels))
         return Batch(inputs, None if labels is None else labels[rows])
 
@@ -75,22 +74,30 @@ def _clips(path: Path, arrays: dict[str, Array]) -> list[dict[str, object]]:
     offsets, rate = arrays.get("offsets", np.zeros(0)), arrays.get("rate", np.zeros(0))
     if offsets.ndim != 1 or offsets.dtype.kind not in "iu" or rate.size != 1 or not 0 < rate.item() < 10**6:
         raise OodscopeError(f"Beside `samples`, {path} needs `rate`, and `offsets` at which the clips start and end.")
+    if arrays["samples"].ndim not in (1, 2) or (offsets < 0).any() or (offsets > len(arrays["samples"])).any():
+        raise OodscopeError(f"In {path}, `samples` must be all clips end to end, and `offsets` positions in that.")
     return [{"array": arrays["samples"][a:b], "sampling_rate": rate.item()} for a, b in pairwise(offsets)]
 
 
 def read_arrays(path: Path) -> dict[str, Array]:
     """The arrays that oodscope uses, under their usual names."""
-    try:
-        with zipfile.ZipFile(path) as archive:
-            members = _members_by_name(path, archive)
-            return {name: np.lib.format.read_array(archive.open(member)) for name, member in members.items()}
-    except OodscopeError:
-        raise
-    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, MemoryError, NotImplementedError) as error:
-        raise OodscopeError(
-            f"{path} is truncated or damaged, or is not an .npz of plain arrays ({error}). "
-            "Save it again with numpy.savez, with text as strings and not as objects."
-        ) from error
+    remedy = "Save it again with numpy.savez, with text as strings and not as objects."
+    with (
+        decoding(f"{path} is truncated or damaged, or is not an .npz of plain arrays", remedy),
+        zipfile.ZipFile(path) as archive,
+    ):
+        members = _members_by_name(path, archive)
+        return {name: _usable(name, np.lib.format.read_array(archive.open(each))) for name, each in members.items()}
+
+
+def _usable(name: str, array: Array) -> Array:
+    if array.dtype.kind not in KINDS.get(name, "biuf"):
+        raise ValueError(f"the {name} cannot be of type {array.dtype}")
+    if not array.nbytes and any(array.shape[:1]):  # a few bytes could then state endless rows
+        raise ValueError(f"the {name} have the shape {array.shape}, and so hold nothing")
+    if array.dtype.kind in "SU":
+        array.astype(str).tolist()  # raises unless it is text
+    return array
 
 
 def _members_by_name(path: Path, archive: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:

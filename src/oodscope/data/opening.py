@@ -9,6 +9,7 @@ from oodscope.data import media, text
 from oodscope.data.batches import Reading, Source, Table
 from oodscope.data.memory import from_memory, is_indexed
 from oodscope.data.numpy_files import from_npy, from_npz
+from oodscope.data.sharing import Dealt
 from oodscope.data.tables import formats
 from oodscope.data.tables.source import from_table, from_text_file
 from oodscope.errors import OodscopeError
@@ -23,6 +24,8 @@ FORMATS = (
 def open_data(data: Any, reading: Reading) -> Source:
     if reading.batch_size is not None and reading.batch_size < 1:
         raise OodscopeError(f"The batch size must be at least 1, not {reading.batch_size}.")
+    if isinstance(data, Dealt):
+        return replace(open_data(data.data, reading), turn=(data.rank, data.size))
     table = data if isinstance(data, Table) else Table(data)
     if table.label is False:
         reading = replace(reading, labels=False)

@@ -13,7 +13,10 @@ class Normalize:
     """(x − mean) / std along the channel axis, with one number for all channels or one for each."""
 
     def __init__(self, mean: float | Sequence[float], std: float | Sequence[float]) -> None:
-        self.mean, self.std = ([float(value) for value in np.ravel(values)] for values in (mean, std))
+        try:
+            self.mean, self.std = ([float(value) for value in np.ravel(values)] for values in (mean, std))
+        except (TypeError, ValueError, OverflowError) as error:
+            raise OodscopeError(f"Normalize needs numbers, not the mean {mean!r} and deviation {std!r}.") from error
         if not all(map(math.isfinite, self.mean + self.std)) or min(self.std, default=0) <= 0:
             raise OodscopeError(f"Normalize needs finite means and positive deviations, not {self}.")
 

@@ -2,7 +2,6 @@
 
 import importlib.util
 import os
-import pickle
 import sys
 import zlib
 from functools import reduce
@@ -11,7 +10,6 @@ from types import ModuleType
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
@@ -19,15 +17,18 @@ from oodscope import storage
 from oodscope.errors import OodscopeError
 from oodscope.models.adapter import Adapter
 from oodscope.models.borrowing import unwrap
+from oodscope.models.ensemble import Ensemble, member_files
 from oodscope.models.pretrained.loading import comes_from, open_pretrained, recognise
 from oodscope.models.saved import TrainedModel, load_model
 
 
 def adapter_for(model: Any, preprocess: Any, device: str | None, *, plain: bool = False) -> Adapter:
     """`plain` asks for tensors to go straight to the module, whatever library it is from."""
+    if files := member_files(model):
+        model = Ensemble([open_model_file(file, preprocess, device) for file in files])
     if is_model_file(model):
         model = open_model_file(model, preprocess, device)
-    if isinstance(model, TrainedModel):
+    if isinstance(model, TrainedModel | Ensemble):
         return model.adapter(preprocess)
     if isinstance(model, Adapter) and preprocess is None and not plain:
         return model
@@ -45,7 +46,7 @@ def adapter_for(model: Any, preprocess: Any, device: str | None, *, plain: bool 
 
 
 def is_model_file(model: object) -> bool:
-    return isinstance(model, str | os.PathLike) and (Path(model).is_file() or _is_safetensors(Path(model)))
+    return isinstance(model, str | os.PathLike) and (os.path.isfile(model) or _is_safetensors(Path(model)))
 
 
 def open_model_file(path: storage.PathLike, preprocess: Any, device: str | None) -> TrainedModel:
@@ -113,7 +114,7 @@ def _is_safetensors(path: Path) -> bool:
 
 
 def _read_weights(path: Path, model: nn.Module) -> dict[str, Tensor]:
-    if not path.is_file():
+    if not os.path.isfile(path):
         raise OodscopeError(f"There is no weights file at {path}. Check the path.")
     remedy = "Save the model's state_dict() with torch.save or safetensors."
     try:
@@ -121,7 +122,7 @@ def _read_weights(path: Path, model: nn.Module) -> dict[str, Tensor]:
             state: Any = load_file(path)
         else:
             state = torch.load(path, map_location="cpu", weights_only=True)
-    except (SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, LookupError, OSError) as error:
+    except Exception as error:  # unpickling damaged bytes can raise anything
         raise OodscopeError(f"{path} is damaged, or holds code as well as weights. {remedy}") from error
     if not isinstance(state, dict):
         raise OodscopeError(f"{path} holds a {type(state).__name__}, not named weights. {remedy}")

@@ -18,6 +18,7 @@ class Augment:
 
     def __post_init__(self) -> None:
         options.whole_number(self.shift, "shift", 0, 1024)
+        options.choice(self.flip, "flip", (True, False))
 
     def __call__(self, images: Tensor) -> Tensor:
         if images.ndim != 4 or self.shift >= min(images.shape[2:]):

@@ -1,8 +1,6 @@
 """Each file format and table object as a `Grid`."""
 
 import json
-import zipfile
-import zlib
 from collections.abc import Iterator
 from itertools import chain, islice
 from pathlib import Path
@@ -12,10 +10,11 @@ from oodscope.data.batches import Table
 from oodscope.data.tables import delimited
 from oodscope.data.tables.grid import SAMPLE_ROWS, Broken, Grid, Row, from_sheet, is_blank, key
 from oodscope.data.text import lines_of
-from oodscope.errors import OodscopeError, listing
+from oodscope.errors import OodscopeError, decoding, listing
 
 SUFFIXES = {".csv", ".tsv", ".tab", ".jsonl", ".ndjson", ".parquet", ".xlsx", ".xlsm"}
 ARROW_ROWS = 256
+MOST_SHEET_ROWS = 2**24  # sixteen times what Excel allows
 
 
 def is_table_object(data: object) -> bool:
@@ -66,27 +65,21 @@ def _from_json_lines(path: Path, encoding: str | None) -> Grid:
 
 
 def _from_parquet(path: Path) -> Grid:
-    import pyarrow
     from pyarrow import parquet
 
     def rows(file: Any) -> Iterator[Row]:
-        try:
+        with decoding(f"{path} is damaged", "Save it again."):
             for batch in file.iter_batches(ARROW_ROWS):
                 yield from zip(*map(_arrow_cells, batch.columns), strict=True)
-        except (pyarrow.ArrowException, OSError) as error:
-            raise OodscopeError(f"{path} is damaged ({error}). Save it again.") from error
 
-    try:
+    with decoding(f"{path} is truncated, or is not a Parquet file", "Save it again."):
         file = parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False)
-    except (pyarrow.ArrowException, OSError) as error:
-        raise OodscopeError(f"{path} is truncated, or is not a Parquet file ({error}). Save it again.") from error
-    described = (
-        json.loads((file.schema_arrow.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
-    )
-    classes = {
-        name: tuple(kind["names"]) for name, kind in described.items() if isinstance(kind, dict) and "names" in kind
-    }
-    return Grid(str(path), file.schema_arrow.names, rows(file), file.metadata.num_rows, path.parent, classes)
+        about = json.loads((file.schema_arrow.metadata or {}).get(b"huggingface", "{}"))
+        described = about.get("info", {}).get("features", {})
+        classes = {
+            name: tuple(kind["names"]) for name, kind in described.items() if isinstance(kind, dict) and "names" in kind
+        }
+        return Grid(str(path), file.schema_arrow.names, rows(file), file.metadata.num_rows, path.parent, classes)
 
 
 def _arrow_cells(column: Any) -> Any:
@@ -97,19 +90,24 @@ def _arrow_cells(column: Any) -> Any:
 def _workbook_cells(path: Path, sheet: str | None, fitted_sheet: str | None) -> Iterator[tuple[Any, ...]]:
     import openpyxl
 
-    try:
-        with path.open("rb") as file:
-            sheets = openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets
-            for each in sheets:
-                each.reset_dimensions()  # some writers state them wrongly
-            used = [s for s in sheets if any(not is_blank(cell) for row in s.values for cell in row)]
-            chosen = [s for s in used if (key(s.title) == key(sheet) if sheet else s.sheet_state == "visible")]
-            chosen = [s for s in chosen if key(s.title) == key(fitted_sheet or "")] or chosen
-            if len(chosen) != 1 and used:
-                raise OodscopeError(f"{path} has the sheets {listing(s.title for s in used)}. Choose one with --sheet.")
-            yield from (row for each in chosen for row in each.values)
-    except (zipfile.BadZipFile, KeyError, SyntaxError, EOFError, zlib.error) as error:
-        raise OodscopeError(f"{path} is truncated, or is not an .xlsx workbook ({error}). Save it again.") from error
+    with path.open("rb") as file, decoding(f"{path} is truncated, or is not an .xlsx workbook", "Save it again."):
+        sheets = openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets
+        for each in sheets:
+            each.reset_dimensions()  # some writers state them wrongly
+        used = [s for s in sheets if any(not is_blank(cell) for row in _sheet_rows(s) for cell in row)]
+        chosen = [s for s in used if (key(s.title) == key(sheet) if sheet else s.sheet_state == "visible")]
+        chosen = [s for s in chosen if key(s.title) == key(fitted_sheet or "")] or chosen
+        if len(chosen) != 1 and used:
+            raise OodscopeError(f"{path} has the sheets {listing(s.title for s in used)}. Choose one with --sheet.")
+        yield from (row for each in chosen for row in _sheet_rows(each))
+
+
+def _sheet_rows(sheet: Any) -> Iterator[tuple[Any, ...]]:
+    """openpyxl fills a gap in the row numbers with empty rows, however wide it is."""
+    for number, row in enumerate(sheet.values, start=1):
+        if number > MOST_SHEET_ROWS:
+            raise ValueError(f"it has rows past {MOST_SHEET_ROWS:,}")
+        yield row
 
 
 def _from_frame(frame: Any) -> Grid:

@@ -23,8 +23,10 @@ PATTERNS = {
 
 def parse(cell: Any, decimal: str) -> float:
     """NaN for anything that is not a number."""
+    if isinstance(cell, int):
+        return float(Decimal(cell))  # infinite, where float() would raise
     if not isinstance(cell, str):
-        return float(cell) if isinstance(cell, int | float | np.number | np.bool_ | Decimal) else math.nan
+        return float(cell) if isinstance(cell, float | np.number | np.bool_ | Decimal) else math.nan
     text = cell.strip().replace("\u2212", "-")
     if not PATTERNS[decimal].fullmatch(text) or not any(map(str.isdigit, text)):
         return TRUTHS.get(text.lower(), math.nan)
@@ -58,6 +60,6 @@ def matrix(rows: Sequence[Sequence[Any]], decimal: str) -> Array:
     if decimal == ".":
         try:
             return np.array(rows, dtype=np.float64)  # many times faster, where every cell is plain
-        except (ValueError, TypeError):
+        except (ValueError, TypeError, OverflowError):
             pass
     return np.array([[parse(cell, decimal) for cell in row] for row in rows], dtype=np.float64)

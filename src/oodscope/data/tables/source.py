@@ -133,7 +133,7 @@ def _vector(cell: Any) -> np.ndarray[Any, Any]:
     try:
         cell = cell.strip(" []").replace(",", " ").split() if isinstance(cell, str) else cell
         return np.asarray([] if cell is None else cell, dtype=np.float32).ravel()
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         return np.zeros(0, np.float32)
 
 

@@ -1,5 +1,6 @@
 """A user's own benchmark, from a TOML file."""
 
+import os
 import tomllib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields
@@ -51,9 +52,10 @@ def from_file(path: Path, device: str | None) -> Problem:
 
 
 def _content(path: Path) -> dict[str, Any]:
+    text = "".join(lines_of(path, None))
     try:
-        content = {key.lower(): value for key, value in tomllib.loads("".join(lines_of(path, None))).items()}
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        content = {key.lower(): value for key, value in tomllib.loads(text).items()}
+    except (ValueError, RecursionError) as error:
         raise OodscopeError(f'{path} is not valid TOML: {error}. Write lines such as train = "data/train".') from error
     for key, value in content.items():
         if not isinstance(value, KEYS[options.choice(key, f"Each key of {path}", KEYS)]):
@@ -72,7 +74,7 @@ class _Spec:
         return self.content[key]
 
     def place(self, name: str) -> Path:
-        return self.path.parent / Path(name).expanduser()
+        return self.path.parent / os.path.expanduser(name)
 
     def sets(self, table: Mapping[str, Any], labelled: bool = True, group: str = "") -> Iterator[tuple[str, Any]]:
         """A nested table, such as [novel.near], is a group."""
@@ -85,7 +87,7 @@ class _Spec:
     def data(self, name: str | None, labelled: bool = True) -> Any:
         if name is None:
             return None
-        if not (place := self.place(name)).exists():
+        if not os.path.exists(place := self.place(name)):
             raise OodscopeError(f"{self.path} names {place}, which does not exist. Check the path.")
         if not is_image_list(place):
             return Table(
@@ -96,11 +98,11 @@ class _Spec:
 
     def model(self, device: str | None) -> Any:
         name, weights = self.content.get("model"), self.content.get("weights")
-        if name is not None and ":" in name and not self.place(name).exists():
+        if name is not None and ":" in name and not os.path.exists(self.place(name)):
             module, _, attribute = name.rpartition(":")
             file = self.place(module.removesuffix(".py") + ".py")
             with own_randomness(0):
-                code = f"{file if file.is_file() else module}:{attribute}"
+                code = f"{file if os.path.isfile(file) else module}:{attribute}"
                 return open_model(code, weights and self.place(weights), None, device)
         if weights is not None:
             raise OodscopeError(
@@ -112,7 +114,7 @@ class _Spec:
             return open_model_file(self.place(name), None, device)
         if (reference := network_from(name)) is not None:
             return reference
-        return adapter_for(str(self.place(name)) if self.place(name).is_dir() else name, None, device)
+        return adapter_for(str(self.place(name)) if os.path.isdir(self.place(name)) else name, None, device)
 
     def training(self) -> dict[str, Any] | None:
         if "training" not in self.content:
