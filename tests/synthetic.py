@@ -19,6 +19,18 @@ def clusters(rows, classes=4, width=16, seed=0, novel=False):
     return Features(embedding.astype(np.float32), labels=labels, head=head, layers={"low": style.astype(np.float32)})
 
 
+def activations(rows, classes=4, width=16, seed=0, novel=False):
+    """As after a ReLU: each class lights up its own units, unequally. Novel rows are weaker, and light up any."""
+    world, random = np.random.default_rng(99), np.random.default_rng(seed)
+    means = (np.arange(width) % classes == np.arange(classes)[:, None]) * world.uniform(2, 6, size=width)
+    labels = np.arange(rows) % classes
+    noise = random.normal(size=(rows, width))
+    embedding = np.maximum(0.3 + noise if novel else 1 + means[labels] + noise / 3, 0)
+    head = torch.tensor(means / width - 0.05).float(), torch.tensor(world.normal(size=classes) / 10).float()
+    style = (random.normal(size=(rows, 6)) + 5 * novel).astype(np.float32)
+    return Features(embedding.astype(np.float32), labels=labels, head=head, layers={"low": style})
+
+
 def assert_same_findings(found, expected):
     for column in ("prediction", "label", "verdict"):
         np.testing.assert_array_equal(getattr(found, column), getattr(expected, column))

@@ -3,22 +3,32 @@
 import numpy as np
 import pytest
 import torch
-from synthetic import assert_same_findings, clusters
+from synthetic import activations, assert_same_findings, clusters
+from torch._subclasses import FakeTensorMode
 
 import oodscope
 from oodscope import Detector, Features, Needs, OodscopeError
 from oodscope.detectors import REGISTRY, ModelDetector
 
-EVERY = sorted(REGISTRY)
+OF_SPECIAL_MODELS = {"ensemble", "mc-dropout"}  # test_model_detectors.py has such models
+EVERY = sorted(set(REGISTRY) - OF_SPECIAL_MODELS)
 ON_FEATURES = [name for name in EVERY if not issubclass(REGISTRY[name], ModelDetector)]
 LEARNING = [name for name in ON_FEATURES if oodscope.detector(name).tensors()]
+AFTER_RELU = {"ash", "dice", "gradnorm", "scale", "she", "weiper"}  # they presume that novel inputs activate less
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(presumes an embedding|no correctly classified)")
+
+
+def world_of(name):
+    return activations if name in AFTER_RELU else clusters
 
 
 @pytest.mark.parametrize("name", ON_FEATURES)
 class TestOnFeatures:
     def test_scores_novel_rows_higher(self, name):
-        fitted = oodscope.detector(name).fit(clusters(800))
-        known, novel = fitted.score(clusters(200, seed=1)), fitted.score(clusters(200, seed=2, novel=True))
+        world = world_of(name)
+        fitted = oodscope.detector(name).fit(world(800))
+        known, novel = fitted.score(world(200, seed=1)), fitted.score(world(200, seed=2, novel=True))
         assert oodscope.evaluate_scores(known, novel).auroc > 0.9
 
     def test_a_score_depends_on_its_row_alone(self, name):
@@ -70,14 +80,16 @@ class TestOnFeatures:
                 "offset": lambda x: torch.cat([x, torch.full((len(x), 1), 3.3)], dim=1),
             }.get(flaw, lambda x: x)
             embedding = change(features.embedding)
+            weight = weight / {"huge": 1e4, "tiny": 1e-4}.get(flaw, 1)
             head = torch.nn.functional.pad(weight, (0, embedding.shape[1] - weight.shape[1])), bias
             return Features(embedding, features.logits, features.labels, head=head, layers=[change(features.style)])
 
         width, rows = (32, 24) if flaw == "few rows" else (16, 800)
-        fitted = oodscope.detector(name).fit(spoil(clusters(rows, width=width)))
-        known, novel = (fitted.score(spoil(clusters(200, width=width, seed=1, novel=n))) for n in (False, True))
+        fitted = oodscope.detector(name).fit(spoil(world_of(name)(rows, width=width)))
+        known, novel = (fitted.score(spoil(world_of(name)(200, 4, width, 1, novel))) for novel in (False, True))
         assert known.isfinite().all() and novel.isfinite().all()
-        assert oodscope.evaluate_scores(known, novel).auroc > 0.85
+        if (name, flaw) != ("openmax", "few rows"):  # six rows a class have no tail
+            assert oodscope.evaluate_scores(known, novel).auroc > 0.85
 
     def test_identical_rows_give_finite_scores(self, name):
         same = clusters(1)[[0] * 60].with_labels(np.arange(60) % 2)
@@ -90,6 +102,13 @@ class TestOnFeatures:
         renamed = oodscope.detector(name).fit(train.with_labels(np.array(names)[train.labels])).score(rows)
         torch.testing.assert_close(renamed, oodscope.detector(name).fit(train).score(rows), rtol=1e-4, atol=1e-4)
 
+    def test_scoring_reads_no_value_in_python(self, name, monkeypatch):
+        """As export needs. Fake tensors have shapes but no values, and are far quicker than a real export."""
+        fitted, rows = oodscope.detector(name).fit(clusters(400)), clusters(30, seed=1)
+        monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)
+        with FakeTensorMode(allow_non_fake_inputs=True) as mode:
+            assert fitted._score(rows.map(mode.from_tensor)).shape == (30,)
+
     def test_bad_features_are_refused(self, name):
         train = clusters(100)
         with pytest.raises(OodscopeError, match="empty"):
@@ -100,6 +119,18 @@ class TestOnFeatures:
         train.embedding[7, 0] = torch.inf
         with pytest.raises(OodscopeError, match=r"Row 7 .* NaN or infinity"):
             oodscope.detector(name).fit(train)
+
+
+@pytest.mark.parametrize("name", [name for name in ON_FEATURES if Needs.LAYERS not in REGISTRY[name].needs])
+def test_with_a_guards_own_head(name, tmp_path):
+    world = world_of(name)
+    train, holdout = ((rows.embedding, rows.labels) for rows in (world(400), world(200, seed=1)))
+    outliers = world(50, seed=3, novel=True).embedding if REGISTRY[name].negatives == "required" else None
+    guard = oodscope.fit(None, train, holdout, name, outliers=outliers)
+    known, novel = (world(100, seed=2, novel=novel).embedding for novel in (False, True))
+    assert oodscope.evaluate_scores(guard.check(known).score, guard.check(novel).score).auroc > 0.85
+    guard.save(tmp_path / "guard.safetensors")
+    assert_same_findings(oodscope.load(tmp_path / "guard.safetensors").check(novel), guard.check(novel))
 
 
 @pytest.mark.parametrize("name", LEARNING)
@@ -123,7 +154,8 @@ def test_in_a_guard(name, model, digits, tmp_path):
     guard, inputs = oodscope.fit(model, digits["train"], digits["holdout"], name, outliers=outliers), digits["test"][0]
     found = guard.check(inputs)
     unlike = 1 - inputs if name == "style" else digits["novel"][0][100:]
-    assert oodscope.evaluate_scores(found.score, guard.check(unlike).score).auroc > 0.8
+    least = 0.65 if name in ("ash", "dice") else 0.8  # they prune nine tenths of an embedding that is narrow already
+    assert oodscope.evaluate_scores(found.score, guard.check(unlike).score).auroc > least
     assert_same_findings(guard.check(inputs[:20], batch_size=1), found[:20])
     guard.save(tmp_path / "guard.safetensors")
     assert_same_findings(oodscope.load(tmp_path / "guard.safetensors", model).check(inputs), found)
@@ -138,6 +170,11 @@ def test_in_a_guard(name, model, digits, tmp_path):
         ("knn", {"k": 101}, "only 100 rows"),
         ("energy", {"temperature": float("nan")}, "temperature"),
         ("vim", {"dimensions": 16}, "rank"),
+        ("neco", {"dimensions": 16}, "rank"),
+        ("neco", {"standardise": "maybe"}, "one of True, False"),
+        ("ash", {"variant": "x"}, "one of p, b, s"),
+        ("react", {"quantile": 90}, "from 0 to 1"),
+        ("vra", {"low": 0.6, "high": 0.4}, "from 0.6 to 1"),
     ],
 )
 def test_bad_options_are_refused(name, options, message):

@@ -92,7 +92,7 @@ def test_neighbours_are_exact_in_tiles_and_after_screening(monkeypatch, screened
     queries[::3] = bank[0] + 0.5 * torch.randn(50, 32)
     bank, queries = unit_rows(bank), unit_rows(queries)
     expected = torch.cdist(queries.double(), bank.double()).kthvalue(20).values
-    np.testing.assert_allclose(neighbours.Neighbours(bank).kth_distance(queries, 20), expected, atol=3e-6)
+    np.testing.assert_allclose(neighbours.Neighbours(bank, 20).kth_distance(queries), expected, atol=3e-6)
 
 
 @pytest.mark.parametrize("columns", [1000, 1001])

@@ -16,7 +16,7 @@ from oodscope.features import Features, Needs
 from oodscope.metrics.ranking import evaluate_scores
 from oodscope.models.layers import Layers
 from oodscope.models.view import View
-from oodscope.options import named, number, parse, require_options, whole_number
+from oodscope.options import choice, named, number, parse, require_options, whole_number
 from oodscope.stats.summary import Request, Summariser, Summary
 
 REGISTRY: dict[str, type["Detector"]] = {}
@@ -89,7 +89,11 @@ class Detector:
     def _fit(self, summary: Summary) -> None:
         """Set the fitted tensors."""
 
+    def _derive(self) -> None:
+        """Work out from the fitted tensors what is not saved. It is called whenever they are set or moved."""
+
     def _score(self, features: Supplied) -> Tensor:
+        """A pure tensor function, which `torch.export` can trace for any number of rows."""
         raise NotImplementedError
 
     def tune(self, ordinary: Features, negatives: Features | None = None) -> None:
@@ -181,6 +185,7 @@ class Detector:
             for name, tensor in self.tensors().items():
                 if tensor is not None:  # one that `fit_inputs` sets comes later
                     setattr(self, name, tensor.to(device, dtype).contiguous())
+            self._derive()
         for member in self.members:
             member.to(device, dtype)
         return self
@@ -206,6 +211,7 @@ class Detector:
             Detector.restore(member, storage.unnest(str(index), tensors))
             for index, member in enumerate(content["members"])
         ]
+        restored._derive()
         return restored
 
     def save(self, path: storage.PathLike) -> None:
@@ -223,6 +229,9 @@ class Detector:
         if value is None and getattr(type(self), option) is None:
             return
         setattr(self, option, (whole_number if whole else number)(value, f"`{option}` of `{self.name}`", least, most))
+
+    def _require_choice(self, option: str, choices: Iterable[object]) -> None:
+        choice(getattr(self, option), f"`{option}` of `{self.name}`", choices)
 
 
 class ModelDetector(Detector, needs=Needs.LOGITS | Needs.GRADIENTS):

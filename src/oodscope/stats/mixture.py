@@ -6,12 +6,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from oodscope.stats.products import product
 from oodscope.stats.whitening import few_rows_shrinkage, whitening
 
 ITERATIONS = 100
 TOLERANCE = 1e-3
 TRIALS, TRIAL_ROWS = 4, 2000  # several starts on a sample find a better optimum than one on all rows, and sooner
 K_MEANS_STEPS = 10
+COLUMNS_AT_ONCE = 2048
 
 
 class Mixture(NamedTuple):
@@ -24,7 +26,11 @@ class Mixture(NamedTuple):
 
     def squared_distances(self, rows: Tensor) -> Tensor:
         """Components × rows."""
-        return (rows @ self.whitening - self.means[:, None]).square().sum(dim=2)
+        if self.whitening.ndim == 2:
+            return (rows @ self.whitening - self.means[:, None]).square().sum(dim=2)
+        step = max(1, COLUMNS_AT_ONCE // self.means.shape[1])
+        groups = zip(self.whitening.split(step), self.means.split(step), strict=True)
+        return torch.cat([(rows @ whiten - means[:, None]).square().sum(dim=2) for whiten, means in groups])
 
     def log_density(self, rows: Tensor) -> Tensor:
         return (self.log_weights[:, None] - self.squared_distances(rows) / 2).logsumexp(dim=0)
@@ -42,6 +48,21 @@ def fit_mixture(rows: Tensor, components: int, mean_square: Tensor, shared: bool
     best = max(trials, key=lambda trial: trial[0])[1]
     shares = _shared_log_joint(rows, best).softmax(dim=0)
     return _shared(rows, shares, mean_square)[1] if shared else _separate(rows, shares, mean_square)
+
+
+def mixture_of_classes(rows: Tensor, labels: Tensor, mean_square: Tensor, shrinkage: float | None) -> Mixture:
+    """One Gaussian a class, with its own covariance. `rows` and `mean_square` are as for `fit_mixture`."""
+    counts, width = labels.unique(return_counts=True)[1], rows.shape[1]
+    whitenings, means = rows.new_empty(len(counts), width, width), rows.new_empty(len(counts), width)
+    mean_square = (mean_square + rows.square().mean(dim=0)).double()
+    for index, members in enumerate(labels.argsort(stable=True).split(counts.tolist())):
+        own = rows[members].double()
+        mean = own.mean(dim=0)
+        covariance = product(own.sub_(mean).T, own).div_(len(own))
+        amount = few_rows_shrinkage(covariance, len(own) - 1) if shrinkage is None else shrinkage
+        whitenings[index] = whiten = whitening(covariance, mean_square, amount)
+        means[index] = mean @ whiten
+    return Mixture(whitenings, means, (counts / len(rows)).log() + _log_constant(whitenings))
 
 
 def _shared(rows: Tensor, shares: Tensor, mean_square: Tensor) -> tuple[float, Mixture]:

@@ -20,11 +20,24 @@ def has_bfloat16_products() -> bool:
 
 
 class Neighbours:
-    def __init__(self, bank: Tensor) -> None:
-        self.bank = bank
+    def __init__(self, bank: Tensor, k: int) -> None:
+        self.bank, self.k = bank, k
 
-    def kth_distance(self, queries: Tensor, k: int) -> Tensor:
-        if not is_large(queries, self.bank.T) and len(queries) * len(self.bank) <= TILE:
+    def mean_product(self, queries: Tensor) -> Tensor:
+        """The mean of each query's k largest inner products with the bank, whose rows may have any length."""
+        if self._fits_at_once(queries):
+            return largest(product(queries, self.bank.T), self.k)[0].mean(dim=1)
+        tiles = _tiles(queries, torch.arange(len(queries), device=queries.device), self.bank)
+        return torch.cat([largest(similarities, self.k)[0].mean(dim=1) for _, similarities in tiles])
+
+    def _fits_at_once(self, queries: Tensor) -> bool:
+        if torch.compiler.is_compiling():
+            return True
+        return not is_large(queries, self.bank.T) and len(queries) * len(self.bank) <= TILE
+
+    def kth_distance(self, queries: Tensor) -> Tensor:
+        k = self.k
+        if self._fits_at_once(queries):
             rows = _kth(product(queries, self.bank.T), k)
         else:
             rows = torch.empty(len(queries), dtype=torch.int64, device=queries.device)
@@ -92,7 +105,7 @@ def largest(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """
     rows, width = values.shape
     groups = width // GROUP
-    if groups < 4 * k or rows * width < 2**16 or not values.is_cpu:
+    if torch.compiler.is_compiling() or groups < 4 * k or rows * width < 2**16 or not values.is_cpu:
         return values.topk(k, dim=1, sorted=False)
     grouped = values[:, : GROUP * groups].unflatten(1, (GROUP, groups))
     _, best = largest(grouped.amax(dim=1), k)

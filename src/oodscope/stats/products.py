@@ -15,6 +15,8 @@ def is_large(left: Tensor, right: Tensor) -> bool:
 
 def product(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
     """`left @ right`. NumPy's BLAS computes only half of a symmetric `x.T @ x`, and beats MKL on AMD."""
+    if torch.compiler.is_compiling():
+        return left @ right
     if left.is_cpu and left.dtype != torch.bfloat16 and is_large(left, right):
         with np.errstate(all="ignore"):  # NaN rows give NaN scores quietly, as they do in torch
             result = np.matmul(left.numpy(), right.numpy(), out=None if out is None else out.numpy())

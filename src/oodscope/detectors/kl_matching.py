@@ -1,0 +1,27 @@
+from torch import Tensor
+
+from oodscope.detectors.base import Detector, Supplied, fitted
+from oodscope.features import Needs
+from oodscope.stats.means import MeansOf
+from oodscope.stats.products import product
+from oodscope.stats.summary import Request, Summary
+
+LOG_FLOOR = -60.0  # keeps divergences finite, and products clear of slow subnormal numbers
+
+
+class KLMatching(Detector, name="kl-matching", needs=Needs.LOGITS):
+    """KL divergence of the softmax from the nearest class's mean softmax (Hendrycks et al. 2022, arXiv:1911.11132)."""
+
+    log_templates: Tensor = fitted()
+
+    def requests(self, available: Needs) -> list[Request]:
+        return [MeansOf("softmax")]
+
+    def _fit(self, summary: Summary) -> None:
+        templates, counts = summary.means[MeansOf("softmax")].finish()
+        self.log_templates = templates[counts > 0].log().clamp_min(LOG_FLOOR)
+
+    def _score(self, features: Supplied) -> Tensor:
+        log_p = features.logits.log_softmax(dim=1).clamp_min_(LOG_FLOOR)
+        p = log_p.exp()
+        return log_p.mul_(p).sum(dim=1) - product(p, self.log_templates.T).amax(dim=1)
