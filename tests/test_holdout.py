@@ -5,11 +5,13 @@ import pytest
 import torch
 
 from oodscope import Features
+from oodscope.data.batches import Source
 from oodscope.data.items import Items
 from oodscope.guard.conformal import Promise
 from oodscope.guard.holdout import Holdout
 from oodscope.guard.splitting import Spool, held_out
 from oodscope.models.observing import Observation
+from oodscope.processes import Team
 from oodscope.stats.reservoir import Reservoir
 
 
@@ -39,7 +41,7 @@ def test_the_inputs_of_the_smallest_hashes_stay_with_their_rows(texts, most):
 
 @pytest.mark.parametrize("rows", [300, 20_000])
 def test_a_split_keeps_few_inputs_and_those_in_the_holdout(rows):
-    spool = Spool(numbered(rows), 50)
+    spool = Spool(numbered(rows), 50, Source(iter(())), Team())
     apart = held_out(spool.labels, spool.hashes, None, Promise(0.05, None, False), 0.2, 0, spool.input_limit)
     held = Holdout.join(spool.rows(apart), 50)
     assert raw_numbers(held) == np.sort(np.flatnonzero(apart)[held.hashes.argsort()[:50]]).tolist()

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 import oodscope
+from oodscope.cli import shared
 from oodscope.errors import OodscopeError
 
 app = typer.Typer(
@@ -36,7 +37,7 @@ def _root(
     """Know when not to trust a PyTorch classifier: each input is known, shifted or novel."""
     from oodscope import progress
 
-    context.with_resource(progress.shown())
+    context.with_resource(progress.shown(shared.leads()))
 
 
 def main() -> None:

@@ -27,8 +27,11 @@ def benchmark(
     """Compare detectors and training recipes. An interrupted run keeps its finished parts."""
     shared.check_folder(out)
 
+    from oodscope.processes import Team
     from oodscope.studies.benchmarks import running
     from oodscope.studies.lab import open_lab
 
-    lab = open_lab(data, download, preset, seed or (), epochs, device, cache)
-    shared.publish(running.benchmark(name, lab, detector or (), recipe or (), outliers, out), out)
+    with Team.launched() as team:
+        lab = open_lab(data, download, preset, seed or (), epochs, device, cache, team)
+        report = running.benchmark(name, lab, detector or (), recipe or (), outliers, out if team.leads else None)
+    shared.publish(report, out)

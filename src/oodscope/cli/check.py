@@ -1,18 +1,15 @@
 import sys
-from collections import Counter
-from collections.abc import Iterator
 from contextlib import ExitStack
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from oodscope.cli import shared
 from oodscope.errors import OodscopeError
 
-if TYPE_CHECKING:
-    from oodscope.guard.findings import Findings
+DRIFTED = 4  # the exit status
 
 
 class Format(StrEnum):
@@ -31,6 +28,18 @@ def check(
     format: Annotated[Format | None, typer.Option(help="By default that of --out, or else CSV.")] = None,
     report: Annotated[Path | None, typer.Option(help="Write an HTML page of the flagged inputs here.")] = None,
     examples: Annotated[Path | None, typer.Option(help="The training data, to show beside them.")] = None,
+    false_discovery: Annotated[
+        float | None, typer.Option(help="Add a column `flagged`: novel inputs, of which about this share is ordinary.")
+    ] = None,
+    monitor: Annotated[
+        bool, typer.Option("--monitor", help="Raise an alarm if DATA, which must be in order of arrival, drifts.")
+    ] = False,
+    monitor_state: Annotated[
+        Path | None, typer.Option(help="Monitor, going on from this file if it exists, and save to it.")
+    ] = None,
+    monitor_false_alarm: Annotated[
+        float | None, typer.Option(help="Monitor, with this chance of ever raising a false alarm; by default 0.05.")
+    ] = None,
     input_column: shared.InputColumn = None,
     encoding: shared.Encoding = None,
     decimal: shared.Decimal = None,
@@ -38,8 +47,8 @@ def check(
     device: shared.Device = None,
     batch_size: shared.BatchSize = None,
 ) -> None:
-    """Give each input a verdict. Exits with 3 if any is invalid."""
-    shared.check_outputs([out, report], [guard, data, model, weights, examples])
+    """Give each input a verdict. Exits with 4 after a drift alarm, or else with 3 if any input is invalid."""
+    shared.check_outputs([out, report, monitor_state], [guard, data, model, weights, examples])
     chosen = format or (out.suffix.lower().lstrip(".") if out else "") or Format.CSV
     if chosen not in list(Format):
         raise OodscopeError(f"Cannot tell the format of {out}. End it in .csv, .jsonl or .parquet, or give --format.")
@@ -47,37 +56,43 @@ def check(
         raise OodscopeError("--examples fills the page of --report. Give both, or neither.")
 
     from oodscope import progress, storage
+    from oodscope.guard.checking import Checking
     from oodscope.guard.writing import WRITERS
+    from oodscope.processes import Team
 
-    opened = shared.open_guard(guard, model, weights, preprocess, device)
-    counts: Counter[str] = Counter()
-    review = None
-    if report is not None:
-        from oodscope.evaluation.review import Review
+    with Team.launched() as team, ExitStack() as stack:
+        opened = shared.open_guard(guard, model, weights, preprocess, device)
+        job = Checking(opened, team, false_discovery=false_discovery)
+        if monitor or monitor_state is not None or monitor_false_alarm is not None:
+            job.monitor = opened.monitor() if monitor_false_alarm is None else opened.monitor(monitor_false_alarm)
+            job.on_alarm = lambda alarm: shared.say(f"Drift alarm. {alarm}")
+            if monitor_state is not None and monitor_state.exists() and job.monitor.resume(monitor_state).alarm:
+                shared.say(f"Drift alarm from an earlier run. {job.monitor.alarm}")
+            if data.is_dir():
+                shared.say("The monitor takes files in the order of their paths, which must be that of their arrival.")
+        review = None
+        if report is not None:
+            from oodscope.evaluation.review import Review
 
-        review = Review(opened, examples)
-    batches = opened.stream(
-        shared.data_reader(input_column, None, False, encoding, decimal, sheet)(data), batch_size=batch_size
-    )
-
-    def findings() -> "Iterator[Findings]":
-        for seen, found in batches:
-            counts.update(found.counts())
-            if opened.cut is not None:
-                counts["accepted"] += int(opened.cut.accepts(found).sum())
-            if review is not None:
-                review.add(seen, found)
-            yield found
-
-    with ExitStack() as stack:
+            review = Review(opened, examples)
+            job.review = review.add
+        rows = job.rows(shared.data_reader(input_column, None, False, encoding, decimal, sheet)(data), batch_size)
+        if not team.leads:
+            return
         stream = sys.stdout.buffer
         if out is not None:
             stream = stack.enter_context(stack.enter_context(storage.replacing(out)).open("wb"))
         elif stream.isatty():
             stack.enter_context(progress.shown(False))  # a bar would be drawn over the rows
-        WRITERS[chosen](findings(), stream, opened.cut)
+        WRITERS[chosen](rows, stream)
     if review is not None and report is not None:
         review.write_html(report)
-    shared.say(", ".join(f"{count:,} {verdict}" for verdict, count in counts.items()))
-    if counts["invalid"]:
+    if job.monitor is not None and monitor_state is not None:
+        job.monitor.save(monitor_state)
+    shared.say(", ".join(f"{count:,} {verdict}" for verdict, count in job.counts.items()))
+    if job.monitor is not None:
+        if job.monitor.alarm:
+            raise typer.Exit(DRIFTED)
+        shared.say(f"No drift alarm in {job.monitor.inputs:,} inputs.")
+    if job.counts["invalid"]:
         raise typer.Exit(shared.SOME_INVALID)

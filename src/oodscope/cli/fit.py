@@ -60,7 +60,9 @@ def fit(
 
     import oodscope
     from oodscope.guard.splitting import never_trained_on
+    from oodscope.processes import use_own_gpu
 
+    use_own_gpu()
     network, function = shared.model_and_preprocess(model, weights, preprocess, device)
     function = shared.normalised(function, mean, std)
     if not unseen and holdout is None:
@@ -87,7 +89,9 @@ def fit(
         new_head=new_head,
         device=device,
         seed=seed,
+        distributed=True,
     )
-    guard.save(out)
+    if shared.leads():
+        guard.save(out)
     shared.show([guard.describe()])
     shared.say(f"Saved {out}")

@@ -1,5 +1,6 @@
 """Options and output that several commands have in common."""
 
+import os
 import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -141,9 +142,14 @@ def check_folder(out: Path | None) -> None:
         raise OodscopeError(f"Cannot write into {out}, as a file is in the way. Name a folder.")
 
 
+def leads() -> bool:
+    """Of the processes that a launcher starts, only the first writes and speaks."""
+    return os.environ.get("RANK", "0") == "0" or os.environ.get("WORLD_SIZE", "1") == "1"
+
+
 def publish(report: "Report", out: Path | None) -> None:
     show(report.tables())
-    if out is not None:
+    if out is not None and leads():
         report.write(out)
         say(f"Saved results.json, results.md and report.html in {out}")
 
@@ -152,9 +158,10 @@ def show(tables: "Iterable[Table]") -> None:
     from rich.console import Console
 
     console = Console(width=None if sys.stdout.isatty() else UNWRAPPED_WIDTH)
-    for table in tables:
+    for table in tables if leads() else ():
         console.print(table)
 
 
 def say(message: str) -> None:
-    typer.echo(message, err=True)
+    if leads():
+        typer.echo(message, err=True)

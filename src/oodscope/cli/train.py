@@ -52,8 +52,10 @@ def train(
 
     import oodscope
     from oodscope.models.saved import needs_function
+    from oodscope.processes import use_own_gpu
     from oodscope.training.hardware import own_randomness
 
+    use_own_gpu()
     teachers_step = preprocess if teacher_weights and needs_function(teacher_weights) else None
     with own_randomness(seed):
         network, function = shared.model_and_preprocess(model, weights, preprocess, device)

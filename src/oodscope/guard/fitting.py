@@ -4,15 +4,16 @@ The holdout is read first, so that a wrong label order or a small holdout fails 
 """
 
 import copy
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Any
 
+import numpy as np
 from torch.utils.data import DataLoader, IterableDataset, SequentialSampler
 
 from oodscope import detectors
-from oodscope.arrays import Array, as_array
+from oodscope.arrays import Array, as_array, as_labels
 from oodscope.data.batches import Source
 from oodscope.data.classes import Classes, choose_classes, require_agreement
 from oodscope.data.opening import open_data
@@ -25,11 +26,14 @@ from oodscope.guard.conformal import Promise
 from oodscope.guard.guard import Guard
 from oodscope.guard.holdout import Holdout, require_mostly_unseen
 from oodscope.guard.learner import Learner
+from oodscope.guard.scorer import Scorer
+from oodscope.guard.sharding import Shard, agreed, agreed_connection, bare, in_order, own_part, pool_inputs_seen
 from oodscope.guard.splitting import Spool, held_out
 from oodscope.guard.tuning import Tuning
-from oodscope.models.connecting import Options, connect
+from oodscope.models.connecting import Connection, Options, connect
 from oodscope.models.extractor import Extractor
 from oodscope.models.observing import observe
+from oodscope.processes import Team
 
 HOLDOUT_SHARE = 0.5
 HOLDOUT_SHARE_WITH_NEW_HEAD = 0.2  # the classifier's accuracy needs the other rows
@@ -58,6 +62,7 @@ def fit(
     new_head: bool = False,
     device: str | None = None,
     seed: int = 0,
+    distributed: bool = False,
 ) -> Guard:
     """Fit a guard for a trained classifier, which is left as it was found.
 
@@ -89,55 +94,79 @@ def fit(
         new_head: use the model as an encoder, and fit a classifier for the data's own classes.
         device: for a model that is opened by name; by default a GPU, if there is one.
         seed: for splitting `unseen`.
+        distributed: divide the data among the processes of a `torchrun` or `accelerate launch` job, which must all
+            call `fit` alike and all get the guard. Data wrapped in `Shard` is divided already, and implies this.
     """
     promise = Promise(false_alarm, assurance, per_class)
     chosen = copy.deepcopy(detector) if isinstance(detector, Detector) else detectors.detector(detector)
-    _check_arguments(train, holdout, unseen, groups, promise)
+    _check_arguments(bare(train), bare(holdout), bare(unseen), groups, promise)
     reruns, needs_embedding = isinstance(chosen, ModelDetector), new_head or Needs.EMBEDDING in chosen.needs
     options = Options(
         preprocess, embedding_layer, style_layer, image_size, batch_size, device, classes, needs_embedding, reruns
     )
     options = replace(options, layers=chosen.layers_wanted())
-    met = connect(model, train if unseen is None else unseen, options, "training data")
-    source, extractor = met.source, met.extractor
-    stated = source.classes
-    if new_head and extractor is not None:
-        extractor.drop_head()
-    tuning = Tuning.plan(chosen, outliers, met.reading, shifted=shifted, exclude=exclude)
+    together = distributed or any(isinstance(data, Shard) for data in (train, holdout, unseen))
 
-    with ExitStack() as stack:
+    with Team.launched() if together else Team() as team, ExitStack() as stack:
+        met = connect(model, own_part(train if unseen is None else unseen, team), options, "training data")
+        met = agreed_connection(met, (chosen, promise, classes, new_head, seed), team)
+        source, extractor = met.source, met.extractor
+        if new_head and extractor is not None:
+            extractor.drop_head()
+        tuning = Tuning.plan(chosen, outliers, met.reading, shifted=shifted, exclude=exclude)
         if unseen is None:
-            held_source = open_data(holdout, met.reading)
+            held_source = agreed(open_data(own_part(holdout, team), met.reading), team, "holdout")
             seen = observe(extractor, held_source, "Reading the holdout", raw_only=True)
-            held = Holdout.join(Holdout.batches(seen, tuning.needs_inputs, "holdout"), tuning.inputs_wanted)
-            stated = stated or held_source.classes
-            training: Iterable[Holdout] = _training_rows(extractor, source, reruns)
-            labels = source.labels
+            held_out_rows = Holdout.batches(seen, tuning.needs_inputs, "holdout")
+            training, labels = _training_rows(extractor, source, reruns), source.labels
         else:
-            seen = observe(extractor, source, "Reading the data")
-            spool = Spool(Holdout.batches(seen, tuning.needs_inputs, "data"), tuning.inputs_wanted)
+            seen, held_source = observe(extractor, source, "Reading the data"), source
+            spool = Spool(Holdout.batches(seen, tuning.needs_inputs, "data"), tuning.inputs_wanted, source, team)
             stack.callback(spool.close)
+            if groups is not None and isinstance(unseen, Shard):
+                groups = np.concatenate(team.gather(as_labels(groups)))
             share = HOLDOUT_SHARE if spool.has_logits or spool.labels is None else HOLDOUT_SHARE_WITH_NEW_HEAD
             apart = held_out(spool.labels, spool.hashes, groups, promise, share, seed, spool.input_limit)
-            held = Holdout.join(spool.rows(apart), tuning.inputs_wanted)
-            training, labels = spool.rows(~apart), spool.labels
+            held_out_rows, training, labels = spool.rows(apart), spool.rows(~apart), spool.labels
+        most = tuning.inputs_wanted
+        held = Holdout.of_parts(in_order(Holdout.collect(held_out_rows, most), held_source, team), most)
         promise.require_rows(len(held))
         tuning.check(held, promise)
-        order = _class_order(held, labels, classes, stated, None if extractor is None else extractor.adapter.classes)
+        stated, pretrained = source.classes or held_source.classes, extractor and extractor.adapter.classes
+        order = _class_order(held, labels, classes, stated, pretrained)
         scale = extractor is None and source.columns is not None and source.columns.holding == "numbers"
         learner = Learner(chosen, held, order, stored=extractor is None, fixed_classes=classes is not None, scale=scale)
-        for rows in training:
-            learner.update(rows)
+        learner.learn(training, team)
+        stack.close()
+        pool_inputs_seen(met, team)
+        attachment = None if extractor is None or met.probe is None else Attachment.of(extractor, met.probe)
+        guard = _finished(learner, tuning, promise, met, attachment) if team.leads else None
+        return _in_every_process(guard, attachment, team)
+
+
+def _finished(
+    learner: Learner, tuning: Tuning, promise: Promise, met: Connection, attachment: Attachment | None
+) -> Guard:
     scorer, held = learner.finish(promise)
-    attachment = None if extractor is None or met.probe is None else Attachment.of(extractor, met.probe)
-    view = None if attachment is None else scorer.view(extractor, attachment.probe)
+    view = None if attachment is None else scorer.view(met.extractor, attachment.probe)
     learner.fit_inputs(view)
     held = tuning.run(scorer, held, view, learner.used, promise, learner.classes)
     calibration = Calibration.on(held, scorer, view, learner.classes, promise)
     learner.used.add_calibration(held.hashes)
+    columns = met.source.columns
     return Guard(
-        scorer, calibration, learner.classes, attachment, source.columns, learner.used, learner.rows, learner.additions
+        scorer, calibration, learner.classes, attachment, columns, learner.used, learner.rows, learner.additions
     )
+
+
+def _in_every_process(guard: Guard | None, attachment: Attachment | None, team: Team) -> Guard:
+    """The leader's guard, attached to each process's own model. The scorer travels as it is saved."""
+    if guard is not None and team.size == 1:
+        return guard
+    others = [each.name for each in fields(Guard) if each.name not in ("scorer", "attachment")]
+    sent = team.broadcast(guard and (guard.scorer.export(), {name: getattr(guard, name) for name in others}))
+    assert sent is not None
+    return guard or Guard(Scorer.restore(*sent[0]), attachment=attachment, **sent[1])
 
 
 def _check_arguments(train: Any, holdout: Any, unseen: Any, groups: Any, promise: Promise) -> None:

@@ -53,24 +53,32 @@ class Holdout:
         return replace(self, features=self.features.map(torch.clone), inputs=[*map(torch.clone, self.inputs)])
 
     @staticmethod
-    def join(batches: Iterable["Holdout"], most_inputs: int | None = None) -> "Holdout":
-        """With `most_inputs`, only so many rows keep their raw inputs: those of the smallest hashes."""
+    def collect(batches: Iterable["Holdout"], most_inputs: int | None) -> list["Holdout"]:
+        """Copies, of which only about `most_inputs` rows keep their raw inputs: those of the smallest hashes."""
         parts, smallest, thinned_at = list[Holdout](), SmallestHashes(most_inputs), 0
-        longest = 1
         for batch in batches:
-            longest = max(longest, len(batch))
             parts.append(batch.with_inputs_up_to(smallest.update(batch.hashes)).copy())
             if most_inputs and smallest.admitted > thinned_at + most_inputs / 2:
                 parts, thinned_at = [part.with_inputs_up_to(smallest.limit) for part in parts], smallest.admitted
+        return parts
+
+    @staticmethod
+    def join(batches: Iterable["Holdout"], most_inputs: int | None = None) -> "Holdout":
+        return Holdout.of_parts(Holdout.collect(batches, most_inputs), most_inputs)
+
+    @staticmethod
+    def of_parts(parts: list["Holdout"], most_inputs: int | None) -> "Holdout":
+        """From what `collect` gave, in one process or in several."""
         if not parts:
             raise OodscopeError("The holdout is empty. Give rows that the model was not trained on.")
-        limit = min(part.input_limit for part in parts)
+        hashes, longest = np.concatenate([part.hashes for part in parts]), max(map(len, parts))
+        limit = min(SmallestHashes(most_inputs).update(hashes), *(part.input_limit for part in parts))
         parts = [part.with_inputs_up_to(limit) for part in parts]
         inputs = [batch for part in parts for batch in part.inputs]
         return Holdout(
             Features.concatenate([part.features for part in parts]),
             joined_labels([part.labels for part in parts]),
-            np.concatenate([part.hashes for part in parts]),
+            hashes,
             inputs if limit == ANY_HASH else _rebatched(inputs, longest),
             [item for part in parts for item in part.items],
             limit,

@@ -1,6 +1,8 @@
 """The one pass over the training data, which also keeps its rows apart from those that set thresholds."""
 
+from collections.abc import Iterable
 from dataclasses import replace
+from itertools import chain, islice
 
 import numpy as np
 import torch
@@ -17,6 +19,7 @@ from oodscope.guard.conformal import Promise
 from oodscope.guard.holdout import Holdout, Sampler, UsedRows, require_mostly_unseen, require_no_near_copies
 from oodscope.guard.scorer import Scorer, scaled, scaling_of, with_head
 from oodscope.models.view import View
+from oodscope.processes import Team
 from oodscope.stats.classifiers import fit_head
 from oodscope.stats.summary import MomentsOf, Request, SampleOf, Summariser, Summary
 
@@ -44,28 +47,51 @@ class Learner:
         wanted = detector.inputs_wanted(holdout.inputs[0][0]) if isinstance(detector, ModelDetector) else 0
         self._sampler = Sampler(wanted) if wanted else None
 
-    def _start(self, first: Features, labelled: bool) -> None:
+    def learn(self, batches: Iterable[Holdout], team: Team) -> None:
+        """Go through this process's rows. The team's leader then has what all have learnt, and alone may finish."""
+        remaining = filter(len, batches)
+        first = list(islice(remaining, 1))
+        starts = team.gather([(rows.labels is not None, self._scaling_from(rows.features)) for rows in first])
+        labelled, self._scaling = next(chain(*starts), (False, None))
+        if any(other != labelled for other, _ in chain(*starts)):
+            raise OodscopeError("Only some shards of the training data have labels. Label all of them, or none.")
+        self._start(labelled)
+        for rows in chain(first, remaining):
+            self._update(rows)
+        state = self.classes, self._summariser, self._sampler, self.rows, self.used.training, self._also_in_training
+        for classes, summariser, sampler, count, hashes, also_in_training in team.of_others(state):
+            if classes != self.classes:  # each shard adds the classes that it meets
+                self.classes = self.classes.extended(np.array(classes.names))
+                summariser.relabel(torch.from_numpy(self.classes.find(np.array(classes.names))))
+            self._summariser.merge(summariser)
+            if self._sampler is not None and sampler is not None and count:
+                self._sampler.update(sampler.finish())
+            self.rows += count
+            self.used.add_training(hashes)
+            self._also_in_training |= also_in_training
+
+    def _scaling_from(self, first: Features) -> torch.Tensor | None:
+        return scaling_of(first.embedding) if self._scale and first.embedding is not None else None
+
+    def _start(self, labelled: bool) -> None:
         self._fits_head = labelled and self._parts & (Needs.EMBEDDING | Needs.LOGITS) == Needs.EMBEDDING
         also: list[Request] = [SampleOf()] if self._stored else []
         if self._fits_head:
             self._parts |= Needs.LOGITS | Needs.HEAD
             also += [MomentsOf(), HEAD_SAMPLE]
-        if Needs.EMBEDDING in self._detector.needs_of(self._parts) and first.main.shape[1] <= WIDEST_GAUSSIANS:
+        narrow = self._holdout.features.main.shape[1] <= WIDEST_GAUSSIANS
+        if narrow and Needs.EMBEDDING in self._detector.needs_of(self._parts):
             also.append(MomentsOf())
         gradients = Needs.NOTHING if self._stored else Needs.GRADIENTS
         self._summariser = summariser_for(self._detectors, self._parts | gradients, also)
-        if self._scale and first.embedding is not None:
-            self._scaling = scaling_of(first.embedding)
 
-    def update(self, rows: Holdout) -> None:
+    def _update(self, rows: Holdout) -> None:
         features, labels, hashes = rows.features, rows.labels, rows.hashes
         if features.widths != self._holdout.features.widths:
             raise OodscopeError(
                 f"The training features have the widths {features.widths}, but the holdout's have another "
                 f"shape: {self._holdout.features.widths}. Take both from one model, in the same way."
             )
-        if not self.rows:
-            self._start(features, labels is not None)
         if labels is not None:
             self.classes = self.classes.extended(labels) if self._open_classes else self.classes
             features = features.with_labels(self.classes.encode(labels, "training data"))

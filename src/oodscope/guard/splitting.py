@@ -1,5 +1,6 @@
 """Splitting data that the model never saw into rows to fit on and a holdout, in constant memory."""
 
+import math
 import pickle
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -9,12 +10,14 @@ from typing import Any
 import numpy as np
 
 from oodscope.arrays import Array, as_labels, joined_labels
-from oodscope.data.batches import Reading
+from oodscope.data.batches import Reading, Source
 from oodscope.data.opening import open_data
 from oodscope.errors import OodscopeError
 from oodscope.guard.conformal import Promise
 from oodscope.guard.holdout import ANY_HASH, Holdout, SmallestHashes
+from oodscope.guard.sharding import in_order
 from oodscope.models.opening import adapter_for
+from oodscope.processes import Team
 
 MOST_HELD_OUT = 10_000
 SPOOLED_BYTES = 2**27  # beyond this, features wait on disk until the split is known
@@ -22,31 +25,33 @@ SPARE_INPUTS = 8  # up to so many times the raw inputs that are wanted, all are 
 
 
 class Spool:
-    """The features of a stream, to be read again once each row's side is known."""
+    """The features of a stream, to be read again once each row's side is known.
 
-    def __init__(self, batches: Iterable[Holdout], most_inputs: int | None) -> None:
-        """Of a long stream, only the `most_inputs` rows of the smallest hashes are sure to keep their raw inputs."""
+    It holds this process's batches of the `source`, and knows the labels and hashes of every process's rows.
+    """
+
+    def __init__(self, batches: Iterable[Holdout], most_inputs: int | None, source: Source, team: Team) -> None:
+        """Of a long stream, only the `most_inputs` rows of the smallest hashes keep their raw inputs."""
         self._file = tempfile.SpooledTemporaryFile(SPOOLED_BYTES)  # noqa: SIM115, closed by `close`
-        labels, hashes, rows = [], [], 0
-        smallest, self.input_limit = SmallestHashes(most_inputs), ANY_HASH
+        short = SPARE_INPUTS * (most_inputs or math.inf)
+        notes, rows, smallest = [], 0, SmallestHashes(most_inputs)
         for batch in batches:
             limit, rows = smallest.update(batch.hashes), rows + len(batch)
-            if most_inputs and rows > SPARE_INPUTS * most_inputs:
-                self.input_limit = limit
-            pickle.dump(batch.with_inputs_up_to(self.input_limit), self._file, pickle.HIGHEST_PROTOCOL)
-            labels.append(batch.labels)
-            hashes.append(batch.hashes)
-            self.has_logits = batch.features.logits is not None
-        self.labels, self.hashes = joined_labels(labels), np.concatenate(hashes)
+            pickle.dump(batch.with_inputs_up_to(limit) if rows > short else batch, self._file, pickle.HIGHEST_PROTOCOL)
+            notes.append((team.rank, batch.labels, batch.hashes, batch.features.logits is not None))
+        ranks, labels, hashes, logits = zip(*in_order(notes, source, team), strict=True)
+        self.labels, self.hashes, self.has_logits = joined_labels([*labels]), np.concatenate(hashes), all(logits)
+        self.input_limit = SmallestHashes(most_inputs).update(self.hashes) if len(self.hashes) > short else ANY_HASH
+        self._own = np.repeat(np.equal(ranks, team.rank), [*map(len, hashes)])
 
     def rows(self, keep: Array) -> Iterator[Holdout]:
+        """What `keep`, which is over all rows, leaves of each of this process's batches."""
         self._file.seek(0)
-        start = 0
+        keep, start = keep[self._own], 0
         while start < len(keep):
             batch: Holdout = pickle.load(self._file)  # written just above, to a file that has no name
             kept, start = keep[start : start + len(batch)], start + len(batch)
-            if kept.any():
-                yield batch.where(kept)
+            yield batch.where(kept).with_inputs_up_to(self.input_limit)
 
     def close(self) -> None:
         self._file.close()

@@ -6,7 +6,8 @@ import json
 import math
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from itertools import chain
 from typing import BinaryIO
 
 from oodscope import storage
@@ -18,8 +19,9 @@ COLUMNS = ("input", "label", "confidence", "verdict", "p_value", "shift_p_value"
 FORMULA = re.compile(r"[\t\r]|\s*(?![+-]\d+(\.\d+)?\Z)[=+\-@]")
 
 
-def write_csv(batches: Iterable[Findings], stream: BinaryIO, cut: Cut | None) -> None:
-    write_columns((dict(zip(_header(cut), _columns(found, cut), strict=True)) for found in batches), stream)
+def columns_of(found: Findings, cut: Cut | None) -> dict[str, Array]:
+    columns = {name: getattr(found, name) for name in COLUMNS}
+    return columns if cut is None else columns | {"accepted": cut.accepts(found)}
 
 
 def write_columns(batches: Iterable[Mapping[str, Array]], target: storage.PathLike | BinaryIO) -> None:
@@ -35,37 +37,35 @@ def write_columns(batches: Iterable[Mapping[str, Array]], target: storage.PathLi
         target.flush()
 
 
-def write_json_lines(batches: Iterable[Findings], stream: BinaryIO, cut: Cut | None) -> None:
-    for found in batches:
-        rows = zip(*map(_plain, _columns(found, cut)), strict=True)
-        lines = (json.dumps(dict(zip(_header(cut), row, strict=True)), ensure_ascii=False) for row in rows)
+def write_json_lines(batches: Iterable[Mapping[str, Array]], stream: BinaryIO) -> None:
+    for columns in batches:
+        rows = zip(*map(_plain, columns.values()), strict=True)
+        lines = (json.dumps(dict(zip(columns, row, strict=True)), ensure_ascii=False) for row in rows)
         stream.write("".join(f"{line}\n" for line in lines).encode(errors="backslashreplace"))
         stream.flush()
 
 
-def write_parquet(batches: Iterable[Findings], stream: BinaryIO, cut: Cut | None) -> None:
+def write_parquet(batches: Iterable[Mapping[str, Array]], stream: BinaryIO) -> None:
     import pyarrow
     from pyarrow import parquet
 
-    kinds = {"prediction": "int64", "accepted": "bool"}
+    kinds = {"prediction": "int64", "accepted": "bool", "flagged": "bool"}
     kinds |= dict.fromkeys(("input", "label", "verdict", "reason"), "string")
-    schema = pyarrow.schema([(column, kinds.get(column, "float64")) for column in _header(cut)])
+    remaining = iter(batches)
+    first = next(remaining)
+    schema = pyarrow.schema([(column, kinds.get(column, "float64")) for column in first])
     with parquet.ParquetWriter(stream, schema) as writer:
-        for found in batches:
-            columns = dict(zip(schema.names, map(_plain, _columns(found, cut)), strict=True))
+        for batch in chain([first], remaining):
+            columns = {name: _plain(values) for name, values in batch.items()}
             columns["input"] = [str(name).encode(errors="backslashreplace") for name in columns["input"]]
             writer.write_table(pyarrow.table(columns, schema))
 
 
-WRITERS = {"csv": write_csv, "jsonl": write_json_lines, "parquet": write_parquet}
-
-
-def _header(cut: Cut | None) -> tuple[str, ...]:
-    return COLUMNS if cut is None else (*COLUMNS, "accepted")
-
-
-def _columns(found: Findings, cut: Cut | None) -> list[Array]:
-    return [getattr(found, column) for column in COLUMNS] + ([] if cut is None else [cut.accepts(found)])
+WRITERS: dict[str, Callable[[Iterable[Mapping[str, Array]], BinaryIO], None]] = {
+    "csv": write_columns,
+    "jsonl": write_json_lines,
+    "parquet": write_parquet,
+}
 
 
 def _plain(column: Array) -> list[object]:

@@ -5,7 +5,7 @@ import inspect
 import os
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +19,7 @@ from oodscope.data.items import Items
 from oodscope.data.opening import open_data
 from oodscope.features import Features
 from oodscope.models.fingerprint import weights_hash
+from oodscope.processes import Team
 from oodscope.storage import tensor_bytes
 
 SELF_CONTAINED = (".npz", ".npy", ".safetensors")
@@ -29,11 +30,15 @@ class Cache:
         self.folder = folder or Path(os.environ.get("OODSCOPE_CACHE") or Path.home() / ".cache" / "oodscope")
 
     @contextmanager
-    def slot(self, kind: str, *dependencies: object) -> Iterator[Path]:
-        """The file for a result, which exists if that is finished. Other processes wait for this one."""
+    def slot(self, kind: str, *dependencies: object, team: Team | None = None) -> Iterator[Path]:
+        """The file for a result, which exists if that is finished. Other processes wait for this one, but for
+        those of a `team`, which enter together."""
+        team = team or Team()
         (self.folder / kind).mkdir(parents=True, exist_ok=True)
-        path = self.folder / kind / f"{digest([oodscope.__version__, *dependencies])}.safetensors"
-        with FileLock(path.with_suffix(".lock")):
+        path = self.folder / kind / f"{team.broadcast(digest([oodscope.__version__, *dependencies]))}.safetensors"
+        with FileLock(path.with_suffix(".lock")) if team.leads else nullcontext():
+            team.wait()
+            team.require_same(path.exists(), "The processes must share the cache. Name a folder on a shared disk.")
             yield path
 
 

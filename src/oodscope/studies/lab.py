@@ -18,6 +18,7 @@ from oodscope.models.connecting import Options, connect
 from oodscope.models.networks import Network
 from oodscope.models.opening import choose_device
 from oodscope.models.saved import TrainedModel, load_model
+from oodscope.processes import Team, is_launched
 from oodscope.recipes.base import recipes_from
 from oodscope.recipes.train import train
 from oodscope.storage import Json
@@ -43,6 +44,8 @@ class Lab:
     """If given, the length of every training, whatever the preset says."""
     device: str | None = None
     cache: Cache = field(default_factory=Cache)
+    team: Team = field(default_factory=Team)
+    """The processes that share each training and extraction. All must ask for the same, in the same order."""
 
     def __post_init__(self) -> None:
         options.choice(self.preset, "The preset", PRESETS)
@@ -84,7 +87,8 @@ class Lab:
         shown = {name: value for name, value in settings.items() if name not in ("seed", "outliers", "teacher")}
         about = f"{'a given network' if own else model}; {' + '.join(map(repr, recipes))}; "
         self._trainings[about + ", ".join(f"{name}={value}" for name, value in shown.items())] = None
-        with self.cache.slot("models", model, data, recipes, settings) as path:
+        processes = [self.team.size] if self.team.size > 1 else []  # each draws its own augmentations
+        with self.cache.slot("models", model, data, recipes, settings, *processes, team=self.team) as path:
             if not path.exists():
                 progress.say(f"Training {about}seed {settings.get('seed', 0)}")
                 train(model if own is None else own, data, recipes, out=path, device=self.device, **settings)
@@ -92,7 +96,7 @@ class Lab:
 
     def reader(self, model: Any, like: Any, **extraction: Any) -> Reader:
         """For data of the same kind as `like`. The options are those of `oodscope.extract`."""
-        reader = Reader(connect(model, like, Options(device=self.device, **extraction), "data"), self.cache)
+        reader = Reader(connect(model, like, Options(device=self.device, **extraction), "data"), self.cache, self.team)
         self._preprocessing[reader.preprocessing] = None
         return reader
 
@@ -108,7 +112,8 @@ class Lab:
         }
         return {
             "preset": self.preset + (f", cut to {self.epochs} epochs" if self.epochs else ""),
-            "software": f"oodscope {oodscope.__version__}, torch {torch.__version__}, on {self.device}",
+            "software": f"oodscope {oodscope.__version__}, torch {torch.__version__}, on {self.device}"
+            + (f", in {self.team.size} processes" if self.team.size > 1 else ""),
             "trainings": list(self._trainings),
             "preprocessing": list(self._preprocessing),
             "sets": sets,
@@ -123,5 +128,10 @@ def open_lab(
     epochs: int | None,
     device: str | None,
     cache: Path | None,
+    team: Team | None = None,
 ) -> Lab:
-    return Lab(Shelf(data, download), preset, seeds, epochs, device, Cache(cache))
+    if is_launched() and (team is None or download):
+        raise OodscopeError(
+            f"{'This command' if team is None else '--download'} needs a single process. Run it without the launcher."
+        )
+    return Lab(Shelf(data, download), preset, seeds, epochs, device, Cache(cache), team or Team())

@@ -1,19 +1,22 @@
 """`Reader`: a model's features of any data, extracted once."""
 
+from dataclasses import replace
 from typing import Any
 
 from oodscope.data.opening import open_data
+from oodscope.data.sharing import Dealt
 from oodscope.features import Features
 from oodscope.models.connecting import Connection
 from oodscope.models.observing import first_batch, joined_features, observe
+from oodscope.processes import Team
 from oodscope.studies.cache import Cache, digest
 
 
 class Reader:
     """Every set is read like the data that the model first met: at its image size, and by its columns."""
 
-    def __init__(self, met: Connection, cache: Cache) -> None:
-        self.met, self._cache = met, cache
+    def __init__(self, met: Connection, cache: Cache, team: Team) -> None:
+        self.met, self._cache, self._team = met, cache, team
         extractor, reading = met.extractor, met.reading
         model: list[object] = []
         if extractor is not None and met.probe is not None:
@@ -40,10 +43,14 @@ class Reader:
 
     def __call__(self, data: Any, what: str = "data") -> Features:
         """An invalid input is refused by name."""
-        with self._cache.slot("features", self.key(data)) as path:
+        team = self._team
+        with self._cache.slot("features", self.key(data), team=team) as path:
             if not path.exists():
-                source = open_data(data, self.met.reading)
+                source = open_data(Dealt(data, team.rank, team.size), self.met.reading)
                 first_batch(source, what)
-                batches = observe(self.met.extractor, source, f"Reading the {what}")
-                joined_features((seen.require_valid(what) for seen in batches), source.classes).save(path)
+                own = observe(self.met.extractor, source, f"Reading the {what}")
+                batches = team.in_turn(replace(seen.require_valid(what), inputs=None) for seen in own)
+                if team.leads:
+                    joined_features(batches, source.classes).save(path)
+                team.wait()
             return Features.load(path)

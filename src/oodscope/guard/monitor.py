@@ -1,0 +1,158 @@
+"""`Monitor`: an alarm for a stream that has changed, which also says how."""
+
+import hashlib
+import math
+from dataclasses import asdict, dataclass
+from typing import Literal, Self
+
+import numpy as np
+import torch
+
+from oodscope import storage
+from oodscope.arrays import Array
+from oodscope.errors import OodscopeError
+from oodscope.guard.betting import Bets, log_wealths
+from oodscope.guard.calibration import Calibration
+from oodscope.guard.conformal import Conformal, Promise
+from oodscope.guard.findings import Findings
+
+REMEMBERED = 2000  # the latest inputs, among which the start of a change is sought
+BLOCK_ROWS = 1024
+LOOK_EVERY, LONGEST_NAMING = 10, 150  # inputs after the evidence for a change is in
+CLEAR = 3.0  # standard errors by which one kind must lead, to be named before that
+UNUSUAL, NOVEL = 0.01, 0.05  # p-values
+
+
+@dataclass(frozen=True)
+class Alarm:
+    """A change in the stream. Positions count all inputs that the monitor was given, from 0."""
+
+    kind: Literal["style", "new classes"]
+    position: int
+    """Of the input that raised the alarm."""
+    since: int
+    """The likeliest position of the first changed input."""
+
+    def __str__(self) -> str:
+        what = "The style has changed" if self.kind == "style" else "There are inputs of new classes"
+        return f"{what} since about input {self.since:,}; the alarm was raised at input {self.position:,}."
+
+
+class Monitor:
+    """Watches findings in their order of arrival, in constant memory. Made by `Guard.monitor`.
+
+    Attributes:
+        alarm: None, until the stream has changed; then an `Alarm`, which stays.
+        inputs: how many it was given, invalid ones included.
+        false_alarm: bounds the chance of ever raising the alarm on independent ordinary inputs.
+    """
+
+    def __init__(self, calibration: Calibration, false_alarm: float = 0.05) -> None:
+        self.false_alarm = Promise(false_alarm).false_alarm
+        self.alarm: Alarm | None = None
+        self.inputs = 0
+        # Scores are ranked among the whole holdout, whatever the guard promises: a class's own rows are too few.
+        ordinary = [scores for scores in (calibration.scores, calibration.shift_scores) if scores is not None]
+        self._rankings = [Conformal(scores, calibration.predictions, Promise()) for scores in ordinary]
+        self._guard = hashlib.sha256(np.concatenate(ordinary).tobytes()).hexdigest()
+        # Half of the chance is for an unusual holdout, and half for an unusual stream.
+        self._bets = Bets.on(len(calibration.scores), len(ordinary), self.false_alarm / 2)
+        self._recent, self._positions = np.zeros((0, len(ordinary))), np.zeros(0, np.int64)
+        self._log_wealth = np.full(self._bets.log_gains(self._recent).shape[1:], -np.inf)
+        self._valid = 0
+        self._convinced_after: int | None = None  # valid inputs
+
+    def update(self, found: Findings) -> Alarm | None:
+        """Take the next findings of this monitor's guard, in batches of any size, and return `alarm`."""
+        if not isinstance(found, Findings):
+            raise OodscopeError(f"A monitor takes what `guard.check` returns, not a {type(found).__name__}.")
+        valid = np.flatnonzero(found.verdict != "invalid")
+        if np.isnan(found.shift_score[valid]).any() == (len(self._rankings) > 1) and len(valid):
+            raise OodscopeError("These findings are another guard's. Give each guard a monitor of its own.")
+        while len(valid) and self.alarm is None:
+            rows = valid[: self._rows_to_next_look()]
+            signals = zip(self._rankings, (found.score, found.shift_score), strict=False)
+            p_values = np.stack([each.p_values(scores[rows], found.prediction[rows]) for each, scores in signals], 1)
+            valid = valid[self._take(p_values, self.inputs + rows) :]
+        self.inputs += len(found)
+        return self.alarm
+
+    def _rows_to_next_look(self) -> int:
+        if self._convinced_after is None:
+            return BLOCK_ROWS
+        return LOOK_EVERY - (self._valid - self._convinced_after) % LOOK_EVERY
+
+    def _take(self, p_values: Array, positions: Array) -> int:
+        """How many of the rows were taken: none beyond the one that proves a change."""
+        taken = len(p_values)
+        if self._convinced_after is None:
+            wealths = log_wealths(self._log_wealth, self._bets.log_gains(p_values), self._valid)
+            enough = np.exp(wealths.clip(max=100)).reshape(taken, -1).mean(axis=1) >= 2 / self.false_alarm
+            if enough.any():
+                taken = int(enough.argmax()) + 1
+                self._convinced_after = self._valid + taken
+            self._log_wealth = wealths[taken - 1].copy()
+        self._valid += taken
+        self._recent = np.concatenate([self._recent, p_values[:taken]])[-REMEMBERED:]
+        self._positions = np.concatenate([self._positions, positions[:taken]])[-REMEMBERED:]
+        if self._convinced_after is not None and (waited := self._valid - self._convinced_after) % LOOK_EVERY == 0:
+            self.alarm = self._named(must=waited >= LONGEST_NAMING)
+        return taken
+
+    def _named(self, must: bool) -> Alarm | None:
+        """A handful of inputs can prove a change, but not its kind. Both kinds look unusual in style, and some of
+        another style are taken for novel, so the unusual inputs since the change vote: are most of them novel?"""
+        gains = self._bets.log_gains(self._recent).reshape(len(self._recent), -1)
+        start = int(gains[::-1].cumsum(axis=0)[::-1].max(axis=1).argmax())
+        p_values = self._recent[start:]
+        unusual = p_values[p_values.min(axis=1) <= max(UNUSUAL, self._bets.limits[0])]
+        lead = 2 * int((unusual[:, 0] <= max(NOVEL, self._bets.limits[0])).sum()) - len(unusual)
+        has_style = len(self._rankings) > 1
+        if has_style and not must and abs(lead) <= CLEAR * math.sqrt(len(unusual)):
+            return None
+        kind: Literal["style", "new classes"] = "style" if has_style and lead <= 0 else "new classes"
+        return Alarm(kind, int(self._positions[-1]), int(self._positions[start]))
+
+    def save(self, path: storage.PathLike) -> None:
+        """Write the state as one small safetensors file, which holds no inputs."""
+        content = {
+            "guard": self._guard,
+            "false_alarm": self.false_alarm,
+            "inputs": self.inputs,
+            "valid": self._valid,
+            "convinced_after": self._convinced_after,
+            "alarm": self.alarm and asdict(self.alarm),
+        }
+        arrays = {"log_wealth": self._log_wealth, "recent": self._recent, "positions": self._positions}
+        storage.write_tensors(path, "monitor", content, {name: torch.from_numpy(each) for name, each in arrays.items()})
+
+    def resume(self, path: storage.PathLike) -> Self:
+        """Go on from a state that `save` wrote for the same guard and rate, and return this monitor."""
+        with storage.reading_tensors(path, "monitor") as (content, tensors):
+            if content["guard"] != self._guard:
+                raise OodscopeError(
+                    f"{path} is the state of another guard's monitor, or is from before a new holdout. "
+                    "Use that guard, or start afresh with a new file."
+                )
+            if content["false_alarm"] != self.false_alarm:
+                raise OodscopeError(
+                    f"{path} was begun with a false-alarm chance of {content['false_alarm']}, not "
+                    f"{self.false_alarm}. Ask for the same, or start afresh with a new file."
+                )
+            log_wealth, recent, positions = (tensors[name].numpy() for name in ("log_wealth", "recent", "positions"))
+            inputs, valid, convinced_after = content["inputs"], content["valid"], content["convinced_after"]
+            alarm = None if content["alarm"] is None else Alarm(**content["alarm"])
+            counts = [inputs, valid, 0 if convinced_after is None else convinced_after]
+            counts += [] if alarm is None else [alarm.position, alarm.since]
+            if not (
+                all(type(count) is int and 0 <= count < 2**62 for count in counts)
+                and (alarm is None or alarm.kind in ("style", "new classes"))
+                and (log_wealth.shape, log_wealth.dtype) == (self._log_wealth.shape, np.float64)
+                and (positions.ndim, positions.dtype) == (1, np.int64)
+                and recent.shape == (len(positions), len(self._rankings))
+                and (log_wealth < np.inf).all()
+            ):
+                raise ValueError("its parts do not fit together")
+        self.alarm, self.inputs, self._valid, self._convinced_after = alarm, inputs, valid, convinced_after
+        self._log_wealth, self._recent, self._positions = log_wealth, recent, positions
+        return self
