@@ -1,3 +1,4 @@
+from oodscope.cli._listing import options_and_summary
 from oodscope.cli.shared import show
 
 
@@ -7,12 +8,7 @@ def recipes() -> None:
     from oodscope.report.tables import Table
 
     rows = [
-        (
-            name,
-            ", ".join(kind.takes),
-            " ".join(f"{option}={'auto' if value is None else value}" for option, value in kind().options.items()),
-            (kind.__doc__ or "").partition("\n")[0],
-        )
+        (name, ", ".join([*kind.takes, *(f"{each} (optional)" for each in kind.may_take)]), *options_and_summary(kind))
         for name, kind in sorted(RECIPES.items())
     ]
     note = "Recipes given together add up their losses."

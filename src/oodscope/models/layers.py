@@ -4,24 +4,33 @@ The model is cut into blocks: a residual or transformer block, or a plain layer 
 activation and pooling that follow it. The last block gives the embedding, which stands for it.
 """
 
+import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise, takewhile
-from typing import TypeAlias, TypeVar
+from typing import TypeAlias, TypeVar, cast
 
 from torch import nn
 
 from oodscope.errors import OodscopeError
-from oodscope.models.tracing import WEIGHTED, Run, Tap, Trace
+from oodscope.models.reductions import REDUCTIONS
+from oodscope.models.tracing import WEIGHTED, Pooling, Run, Tap, Trace
 
 Layers: TypeAlias = str | Sequence[str]
-"""`stages`, `late`, `all`, `none`, or module names: in a list, or joined by +."""
+"""`stages`, `late`, `all`, `last-map`, `votes`, `none`, or module names: in a list, or joined by +.
+
+An ending such as `:gram` puts one of the `REDUCTIONS` in place of the mean over positions.
+"""
 Item = TypeVar("Item")
 
 FEWEST_STAGES, MOST_STAGES = 4, 6
 LATE_BLOCKS = 3
 MOST_LAYERS = 24
+
+
+class Votes(nn.Identity):
+    """Marks where the logits of an ensemble's members pass, side by side."""
 
 
 @dataclass
@@ -40,8 +49,15 @@ def as_text(layers: object) -> str:
 
 def find_layers(trace: Trace, layers: Layers, embedding: Tap | None) -> tuple[Tap, ...]:
     layers = as_text(layers)
+    places, _, reduction = layers.rpartition(":")
+    if reduction in REDUCTIONS and places:
+        return tuple(replace(tap, pooling=cast(Pooling, reduction)) for tap in find_layers(trace, places, embedding))
     if layers == "none":
         return ()
+    if layers == "last-map":
+        return (_last_map(trace, embedding),)
+    if layers == "votes":
+        return (_votes(trace),)
     if layers == "all":
         return tuple(_spaced(_inputs_of_layers(trace, embedding), MOST_LAYERS))
     if layers not in ("stages", "late"):
@@ -49,6 +65,24 @@ def find_layers(trace: Trace, layers: Layers, embedding: Tap | None) -> tuple[Ta
         return tuple(tap for run in trace.runs if (tap := run.tap("output")) in chosen)
     blocks = _blocks(trace, embedding)
     return tuple(block.tap for block in (blocks[-LATE_BLOCKS:] if layers == "late" else _stages(blocks)))
+
+
+def _last_map(trace: Trace, embedding: Tap | None) -> Tap:
+    """The last output before the embedding that has several channels and several positions."""
+    before = takewhile(lambda run: embedding is None or not _is_at(run, embedding), trace.runs)
+    maps = [run for run in before if 1 < run.width < math.prod(run.output_shape[1:])]
+    if not maps:
+        raise OodscopeError("The model has no layer of channels × positions. Choose a detector that needs no map.")
+    return maps[-1].tap("output")
+
+
+def _votes(trace: Trace) -> Tap:
+    if not (runs := [run for run in trace.runs if isinstance(run.module, Votes)]):
+        raise OodscopeError(
+            "The model is one network, not an ensemble. Give oodscope.Ensemble([first, second, ...]), or "
+            "--model first.safetensors+second.safetensors."
+        )
+    return runs[-1].tap("output")
 
 
 def _stages(blocks: list[_Block]) -> list[_Block]:

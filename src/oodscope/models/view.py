@@ -1,17 +1,33 @@
 """A model as attacks and detectors that run it again see it: from raw inputs, and differentiable."""
 
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import count
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from oodscope.data.batches import Reading
 from oodscope.errors import OodscopeError
 from oodscope.features import Features, Head
+from oodscope.models.adapter import Feed
+from oodscope.models.borrowing import borrowed
 from oodscope.models.extractor import Extractor
+from oodscope.models.tracing import Tap
 
 WITHOUT_GRADIENTS = "Take that step out, or use a detector that needs none, tuned on outliers= (--outliers) if at all."
+
+
+@dataclass(frozen=True)
+class _Multiplied(Feed):
+    copies: int = 1
+
+    @property
+    def count(self) -> int:
+        return self.copies * len(self.main)
 
 
 @dataclass(frozen=True)
@@ -40,6 +56,16 @@ class View:
         return self.extractor.device
 
     @property
+    def last_layer(self) -> Head | None:
+        """What turns the embedding into the logits, if a linear layer does."""
+        return self.head or self.extractor.head
+
+    def batches(self, inputs: Tensor) -> Iterator[Tensor]:
+        """On the model's device, and of a size that suits it."""
+        step = Reading(model_device=self.device.type).rows_per_batch(inputs.shape[1:])
+        return (batch.to(self.device) for batch in inputs.split(step))
+
+    @property
     def level_names(self) -> list[str]:
         return [*(tap.name for tap in self.extractor.anatomy.layers), "embedding"]
 
@@ -49,10 +75,34 @@ class View:
         return found if self.head is None else Features(found.embedding, head=self.head, layers=found.layers)
 
     def logits(self, inputs: Tensor) -> Tensor:
+        return self.extractor.logits(inputs) if self.head is None else self.outputs(inputs)["logits"]
+
+    def outputs(self, inputs: Tensor, copies: int = 1) -> dict[str, Tensor]:
+        """The logits and any embedding, differentiable. `copies` is how often the caller repeats the batch midway."""
+        feed = _Multiplied(next(self.extractor.adapter.feeds(inputs)).tensors, copies=copies)
+        found = self.extractor.outputs(feed, {"embedding": self.extractor.anatomy.embedding})
         if self.head is None:
-            return self.extractor.logits(inputs)
+            return found
+        embedding = found.get("embedding", found["logits"])  # an encoder's is its output
         head = Head(*(part.clone() for part in self.head))  # one fitted in inference mode cannot enter a graph
-        return head.logits(self.levels(inputs, "embedding")["embedding"])
+        return {"embedding": embedding, "logits": head.logits(embedding)}
+
+    def logits_after(self, inputs: Tensor, tap: Tap, edit: Callable[[Tensor], Tensor]) -> Tensor:
+        """The logits when the N×C×positions maps at the output of a module are edited."""
+        thread, calls = threading.get_ident(), count()
+
+        def hook(_module: object, _given: object, output: Any) -> Any:
+            if threading.get_ident() != thread or next(calls) != tap.call:
+                return None
+            values, *others = (output,) if isinstance(output, Tensor) else output
+            edited, axis = values.clone(), 1 if tap.channels_first else -1
+            places = edited.movedim(axis, 1)
+            places.copy_(edit(tap.maps(values)).reshape(places.shape))
+            return edited if isinstance(output, Tensor) else (edited, *others)
+
+        model = self.extractor.model
+        with borrowed(model), model.get_submodule(tap.module).register_forward_hook(hook):
+            return self.logits(inputs)
 
     def levels(self, inputs: Tensor, *names: str) -> dict[str, Tensor]:
         """These of `Features.levels`. The model runs only as far as they need."""
@@ -93,3 +143,8 @@ def against_rivals(logits: Tensor, classes: Tensor) -> Tensor:
     """
     chosen = classes[:, None]
     return logits.detach().scatter(1, chosen, -torch.inf).softmax(dim=1).neg().scatter(1, chosen, 1.0)
+
+
+def agree(logits: Tensor, reference: Tensor) -> bool:
+    """Whether two routes through a model gave the same logits, allowing for a GPU's TF32 products."""
+    return bool((logits - reference).norm() <= 2e-3 * reference.norm())

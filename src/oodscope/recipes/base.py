@@ -18,6 +18,8 @@ class Recipe(Objective):
     name: ClassVar[str]
     takes: ClassVar[tuple[str, ...]] = ()
     """Which of `train`'s `outliers` and `teacher` it needs. One that no recipe takes is refused."""
+    may_take: ClassVar[tuple[str, ...]] = ()
+    """Which of them it uses if they are given."""
     fine_tunes: ClassVar[bool] = False
     """Whether it is meant for a trained model. A benchmark then starts it from the plain one."""
 

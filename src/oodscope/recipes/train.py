@@ -129,7 +129,7 @@ def _check_arguments(recipes: list[Recipe], data: Any, batch_size: int | None, o
         if missing := [NEEDS[name] for name in each.takes if given[name] is None]:
             raise OodscopeError(f"The `{each.name}` recipe needs {', and '.join(missing)}.")
     for name, value in given.items():
-        if value is not None and not any(name in each.takes for each in recipes):
+        if value is not None and not any(name in each.takes + each.may_take for each in recipes):
             raise OodscopeError(f"The chosen recipe does not use the {name}. Leave that out, or choose one that does.")
     if isinstance(data, DataLoader) and batch_size is not None:
         raise OodscopeError("A DataLoader has its own batch size. Leave batch_size out, or pass its dataset.")
