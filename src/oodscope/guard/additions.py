@@ -5,20 +5,16 @@ would reject, so the other classes' false-alarm rate cannot rise.
 """
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from oodscope import storage
-from oodscope.arrays import Array, as_array, full_precision, unit_rows
-from oodscope.guard.calibration import Calibration
+from oodscope.arrays import as_array, unit_rows
 from oodscope.guard.conformal import Promise, Reference
-from oodscope.guard.findings import Findings
 from oodscope.stats.moments import Gaussians
 
 SHRINKAGE = 0.1  # a new class varies in directions that the old ones hardly use
@@ -92,60 +88,32 @@ class Additions:
         held = classes[name].held.followed_by(rows, HELD_KEPT) if keep_old else rows
         return replace(self, classes=tuple((classes | {name: replace(classes[name], held=held)}).values()))
 
-    @torch.no_grad()
-    @full_precision()
-    def amend(self, found: Findings, embedding: Tensor, calibration: Calibration) -> Findings:
-        """An input goes to an added class that accepts it, if it was novel or if that Gaussian is the nearest."""
-        promise, points = calibration.promise, self._whitened(embedding)
-        departures = as_array(_departures(points, self._means[self._first :], self._lengths))
-        p_values = np.stack([r.p_values(d, promise) for r, d in zip(self._references, departures.T, strict=True)], 1)
-        accepted = p_values > promise.false_alarm
-        distances = torch.cdist(points, self._means).square_()
-        chosen = np.where(accepted, as_array(distances[:, self._first :]), np.inf).argmin(axis=1)
-        nearest = as_array(distances.argmin(dim=1)) == self._first + chosen
-        rows = np.flatnonzero(accepted.any(axis=1) & (nearest | (found.verdict == "novel")))
-        chosen, distances = chosen[rows], distances[rows]
-
-        label = found.label.astype(np.result_type(found.label, np.array(self.names)))
-        label[rows] = np.array(self.names)[chosen]
-        # Far from every mean, Gaussian tails would make the nearest class a certainty.
-        temperature = 2 * (distances.amin(dim=1, keepdim=True) / points.shape[1]).clamp_min(1)
-        chances, confidence = as_array((-distances / temperature).softmax(dim=1)), found.confidence.copy()
-        confidence[rows] = chances[np.arange(len(rows)), self._first + chosen]
-        score, p_value = _vouched(found.score, found.p_value, rows, p_values[rows, chosen], calibration.scores)
-        found = replace(found, label=label, confidence=confidence, score=score, p_value=p_value)
-        if (ordinary := calibration.shift_scores) is not None:
-            own = self._shift_p_values(found.shift_score[rows], chosen, ordinary, promise)
-            score, p_value = _vouched(found.shift_score, found.shift_p_value, rows, own, ordinary)
-            found = replace(found, shift_score=score, shift_p_value=p_value)
-        return replace(found, verdict=promise.verdicts(found.p_value, found.shift_p_value))
-
-    def _shift_p_values(self, scores: Array, chosen: Array, ordinary: Array, promise: Promise) -> Array:
-        """A class may have a style of its own."""
-        p_values, spread = np.zeros(len(scores)), float(np.ptp(np.quantile(ordinary, [0.16, 0.84]))) / 2
-        for index in np.unique(chosen):
-            each, rows = self.classes[index], chosen == index
-            reference = Reference(as_array(each.held.shift_scores), as_array(each.examples.shift_scores), spread)
-            p_values[rows] = reference.p_values(scores[rows], promise)
-        return p_values
-
-    def _whitened(self, embedding: Tensor) -> Tensor:
+    def whitened(self, embedding: Tensor) -> Tensor:
         return (embedding.cpu().double() - self.gaussians.centre) @ self.gaussians.whitening(SHRINKAGE)
+
+    def departures(self, points: Tensor) -> Tensor:
+        """Of whitened points from each added class."""
+        return _departures(points, self._means[self._first :], self._lengths)
+
+    def squared_distances(self, points: Tensor) -> Tensor:
+        """From whitened points to every class's mean; the added classes come last."""
+        lengths = points.square().sum(dim=1, keepdim=True) + self._means.square().sum(dim=1)
+        return lengths - 2 * points @ self._means.T
 
     @cached_property
     def _means(self) -> Tensor:
-        return self._whitened(self.gaussians.means)
+        return self.whitened(self.gaussians.means)
 
     @cached_property
     def _lengths(self) -> Tensor:
         """How far each added class's rows typically lie from the centre."""
-        return torch.stack([self._whitened(each.examples.embedding).norm(dim=1).median() for each in self.classes])
+        return torch.stack([self.whitened(each.examples.embedding).norm(dim=1).median() for each in self.classes])
 
-    @cached_property
-    def _references(self) -> Sequence[Reference]:
+    def references(self) -> list[Reference]:
+        """Of each added class's `departures`."""
         references = []
         for place, (each, length) in enumerate(zip(self.classes, self._lengths, strict=True), start=self._first):
-            held, examples = (self._whitened(rows.embedding) for rows in (each.held, each.examples))
+            held, examples = (self.whitened(rows.embedding) for rows in (each.held, each.examples))
             scores = _departures(held, self._means[place, None], length)[:, 0]
             left_out = _departures(*self._left_out(examples, place), length).diagonal()
             references.append(Reference(as_array(scores), as_array(left_out), USUAL_SPREAD, UNRELATED))
@@ -193,12 +161,3 @@ def _departures(points: Tensor, means: Tensor, lengths: Tensor) -> Tensor:
     ratios = points.norm(dim=1, keepdim=True).clamp_min(1e-12) / lengths.clamp_min(1e-12)
     departures: Tensor = (chords + (ratios.log().abs() - LENGTH_ALLOWANCE).relu().square()).relu().sqrt()
     return departures
-
-
-def _vouched(scores: Array, p_values: Array, rows: Array, own: Array, ordinary: Array) -> tuple[Array, Array]:
-    """Those rows get their class's `own` p-value if it is higher, and the score of an ordinary row that has it."""
-    scores, p_values = scores.copy(), p_values.copy()
-    higher = own > p_values[rows]
-    rows, own = rows[higher], own[higher]
-    scores[rows], p_values[rows] = np.minimum(scores[rows], np.quantile(ordinary, 1 - own)), own
-    return scores, p_values

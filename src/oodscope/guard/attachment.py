@@ -92,6 +92,14 @@ class Attachment:
             self._connection = extractor, WeightsWatch(extractor.model)
         return extractor
 
+    def on_cpu(self) -> Self:
+        """The same link to a model that is on the CPU, and not in half precision. The user's stays as it is."""
+        other = replace(self)
+        if (extractor := self.extractor()) is not None:
+            adapter = extractor.adapter.on_cpu()
+            other._connection = Extractor(adapter, self.anatomy, self.input_shape), WeightsWatch(adapter.model)
+        return other
+
     def reading(self, reading: Reading) -> Reading:
         """With what the model wants of its data, if it is connected."""
         if self._connection is None:

@@ -1,5 +1,6 @@
 """The calibrated half of a guard: from scores to p-values, confidence and verdicts."""
 
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Self
@@ -45,7 +46,7 @@ class Calibration:
         """A holdout without labels keeps the `confidence` given."""
         features = scorer.complete(holdout.features)
         logits = features.logits
-        predictions = predictions_from(logits, len(holdout))
+        predictions = np.full(len(holdout), -1) if logits is None else as_array(logits.argmax(dim=1))
         truth = None
         if logits is not None and holdout.labels is not None:
             truth = classes.encode(holdout.labels, "holdout")
@@ -77,13 +78,21 @@ class Calibration:
         """Of the novelty score and of the style score, where there is a single one."""
         return self._novelty.threshold, None if self._shift is None else self._shift.threshold
 
-    def judge(self, scores: Array, shift_scores: Array | None, predictions: Array) -> tuple[Array, Array, Array]:
-        """The p-values for novelty and for style, and the verdicts."""
+    def p_values(self, scores: Array, shift_scores: Array | None, predictions: Array) -> tuple[Array, Array]:
+        """For novelty and for style."""
         p_values = self._novelty.p_values(scores, predictions)
-        shift_p_values = np.full(len(scores), np.nan)
-        if self._shift is not None and shift_scores is not None:
-            shift_p_values = self._shift.p_values(shift_scores, predictions)
-        return p_values, shift_p_values, self.promise.verdicts(p_values, shift_p_values)
+        if self._shift is None or shift_scores is None:
+            return p_values, np.full(len(scores), np.nan)
+        return p_values, self._shift.p_values(shift_scores, predictions)
+
+    def judge(self, scores: Array, shift_scores: Array | None, predictions: Array) -> tuple[Array, Array, Array]:
+        """Both p-values, and the verdicts."""
+        p_values = self.p_values(scores, shift_scores, predictions)
+        return *p_values, self.promise.verdicts(*p_values)
+
+    def lookups(self, classes: int) -> list[Callable[[Tensor, Tensor], Tensor]]:
+        """The functions behind `p_values`, on tensors. The one for style is there only if that signal is."""
+        return [each.on_tensors(classes) for each in (self._novelty, self._shift) if each is not None]
 
     def export(self) -> tuple[Json, Tensors]:
         arrays = {name: getattr(self, name) for name in ROW_ARRAYS}
@@ -101,7 +110,3 @@ class Calibration:
             arrays["predictions"],
             arrays.get("truth"),
         )
-
-
-def predictions_from(logits: Tensor | None, rows: int) -> Array:
-    return np.full(rows, -1) if logits is None else as_array(logits.argmax(dim=1))

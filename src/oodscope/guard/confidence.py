@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from oodscope.detectors.softmax_baseline import log_odds_against_top
+from oodscope.stats.temperature import fit_temperature
 
 MOST_ROWS = 20_000  # ample for three numbers
 
@@ -25,33 +26,16 @@ class Confidence:
     intercept: float = 0.0
 
     def __call__(self, logits: Tensor) -> Tensor:
-        log_odds = -log_odds_against_top(logits / self.temperature).double()
-        return (self.slope * log_odds + self.intercept).sigmoid()
+        against = log_odds_against_top(logits / self.temperature).double()
+        return (-self.slope * against + self.intercept).sigmoid()
 
     @classmethod
     def fit(cls, logits: Tensor, labels: Tensor) -> Self:
         step = math.ceil(len(labels) / MOST_ROWS)
         logits, labels = logits[::step], labels[::step].to(logits.device)
-        temperature = _temperature(logits, labels)
+        temperature = fit_temperature(logits, labels)
         log_odds = -log_odds_against_top(logits / temperature).double()
         return cls(temperature, *_logistic(log_odds.cpu(), (logits.argmax(dim=1) == labels).cpu()))
-
-
-def _temperature(logits: Tensor, labels: Tensor) -> float:
-    """Cross-entropy is convex in 1 / T, so bisect on its derivative."""
-    logits = logits - logits.amax(dim=1, keepdim=True)
-    # One imagined error keeps a holdout without any from sending the temperature to zero.
-    doubt = 1 / (len(labels) + 2)
-    runner_up = logits.topk(min(2, logits.shape[1]), dim=1).values[:, -1].mean()  # masked classes lie far lower
-    target = (1 - doubt) * logits.gather(1, labels[:, None]).mean() + doubt * runner_up
-    size = math.log(float(runner_up.abs().clamp_min(1e-12)))
-    low, high = size - 12, size + 8
-    for _ in range(18):
-        middle = (low + high) / 2
-        scaled = (logits / math.exp(middle)).clamp_min_(-80)
-        too_sharp = (scaled.softmax(dim=1) * scaled).sum(dim=1).mean() * math.exp(middle) > target
-        low, high = (middle, high) if too_sharp else (low, middle)
-    return math.exp((low + high) / 2)
 
 
 def _logistic(log_odds: Tensor, correct: Tensor) -> tuple[float, float]:

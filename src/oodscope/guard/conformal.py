@@ -1,17 +1,22 @@
 """Conformal p-values (Bates et al., arXiv:2104.08279) and the promise that they keep."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from numbers import Real
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from oodscope.arrays import Array
 from oodscope.errors import OodscopeError, listing
+from oodscope.guard.lookup import Lookup, Steps
 
 TIE_MARGIN = 1e-4
 PRIOR_ROWS = 3  # how many rows a usual spread counts for
+LEVELS = np.union1d(np.geomspace(1e-9, 1e-3, 61), np.arange(1, 1000) / 1000)  # that a predicted p-value may take
 
 
 @dataclass(frozen=True)
@@ -92,23 +97,30 @@ class Conformal:
                 p_values[rows] = self._by_class[predicted](scores[rows])
         return p_values
 
+    def on_tensors(self, classes: int) -> Callable[[Tensor, Tensor], Tensor]:
+        """`p_values`, for a traced graph."""
+        own = self._by_class if self.promise.per_class else {}
+        lookup, which = Lookup([self._pooled, *own.values()]), torch.zeros(classes + 1, dtype=torch.int64)
+        which[list(own)] = torch.arange(1, len(own) + 1)  # the last entry serves the prediction −1
+        return lambda scores, predictions: lookup(scores, which[predictions])
+
     @property
     def threshold(self) -> float | None:
         """The score above which an input is flagged; None if that depends on its class."""
         if self.promise.per_class:
             return None
-        return float(self._pooled.ascending[-self.promise.ranks_flagged(len(self.scores))])
+        return float(self._pooled.bounds[-self.promise.ranks_flagged(len(self.scores))])
 
     @cached_property
-    def _pooled(self) -> "_Ranking":
-        return _Ranking(self.scores, self.promise)
+    def _pooled(self) -> Steps:
+        return _ranking(self.scores, self.promise)
 
     @cached_property
-    def _by_class(self) -> dict[int, "_Ranking"]:
+    def _by_class(self) -> dict[int, Steps]:
         """A class that the holdout lacks has no threshold of its own, and uses the pooled one."""
         classes, counts = np.unique(self.predictions, return_counts=True)
         enough = classes[counts >= self.promise.rows_needed].tolist()
-        return {each: _Ranking(self.scores[self.predictions == each], self.promise) for each in enough}
+        return {each: _ranking(self.scores[self.predictions == each], self.promise) for each in enough}
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,28 +133,25 @@ class Reference:
     limit: float = math.inf
     """What the prediction never lets pass, unless one of the class's own rows went further."""
 
-    def p_values(self, scores: Array, promise: Promise) -> Array:
+    def steps(self, promise: Promise) -> Steps:
         """Conformal with enough held-out rows; until then Student's prediction, which promises nothing."""
         if len(self.held_out) >= promise.rows_needed:
-            return _Ranking(self.held_out, promise)(scores)
-        from scipy.special import stdtr  # slow to import, and rarely needed
+            return _ranking(self.held_out, promise)
+        from scipy.special import stdtrit  # slow to import, and rarely needed
 
         known = np.concatenate([self.held_out, self.others])
         freedom = len(known) - 1 + PRIOR_ROWS
         variance = (len(known) * known.var() + PRIOR_ROWS * self.usual_spread**2) / freedom * (1 + 1 / len(known))
-        p_values: Array = stdtr(freedom, (known.mean() - scores) / max(math.sqrt(variance), 1e-12))
-        return np.where(scores > max(self.limit, known.max()), 0, p_values)
+        levels = np.union1d(LEVELS, promise.false_alarm)[::-1]  # rounding up to these changes no verdict
+        bounds = known.mean() - max(math.sqrt(variance), 1e-12) * stdtrit(freedom, levels)
+        limit = max(self.limit, known.max())
+        return Steps(np.append(bounds.clip(max=limit), limit), np.concatenate([[1], levels, [0]]))
 
 
-class _Ranking:
-    def __init__(self, scores: Array, promise: Promise) -> None:
-        # A score shared by many rows is a repeated input. In another batch that input may score a hair
-        # higher and so outrank all of its copies, unless they are lifted above rounding.
-        values, counts = np.unique(scores, return_counts=True)
-        margins = TIE_MARGIN * (np.abs(values) + np.median(np.abs(values)))
-        self.ascending = np.sort(np.repeat(values + np.where(counts > 2, margins, 0), counts))
-        self._p_values = promise.p_values(len(scores))
-
-    def __call__(self, scores: Array) -> Array:
-        reaching = len(self.ascending) - np.searchsorted(self.ascending, scores, side="left")
-        return self._p_values[reaching]
+def _ranking(scores: Array, promise: Promise) -> Steps:
+    # A score shared by many rows is a repeated input. In another batch that input may score a hair
+    # higher and so outrank all of its copies, unless they are lifted above rounding.
+    values, counts = np.unique(scores, return_counts=True)
+    margins = TIE_MARGIN * (np.abs(values) + np.median(np.abs(values)))
+    ascending = np.sort(np.repeat(values + np.where(counts > 2, margins, 0), counts))
+    return Steps(ascending, promise.p_values(len(scores))[::-1])

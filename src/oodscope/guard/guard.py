@@ -1,7 +1,8 @@
 """`Guard`: verdicts for new inputs, new thresholds, and the guard's file."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from types import EllipsisType
 from typing import Any, Self
 
@@ -9,7 +10,6 @@ import numpy as np
 import torch
 
 from oodscope import storage
-from oodscope.arrays import as_array
 from oodscope.data.batches import Columns, Reading
 from oodscope.data.classes import Classes
 from oodscope.data.opening import open_data
@@ -19,13 +19,16 @@ from oodscope.features import Features
 from oodscope.guard import adding
 from oodscope.guard.additions import Additions
 from oodscope.guard.attachment import Attachment
-from oodscope.guard.calibration import Calibration, predictions_from
-from oodscope.guard.confidence import Confidence
+from oodscope.guard.calibration import Calibration
 from oodscope.guard.cut import Cut
 from oodscope.guard.description import describe
+from oodscope.guard.exporting import export_onnx
 from oodscope.guard.findings import Findings
 from oodscope.guard.holdout import Holdout, UsedRows
+from oodscope.guard.judging import Judge
+from oodscope.guard.monitor import Monitor
 from oodscope.guard.scorer import Scorer
+from oodscope.models.borrowing import uncompiled
 from oodscope.models.observing import Observation, first_batch, observe
 from oodscope.models.view import View
 from oodscope.report.tables import Table
@@ -48,11 +51,12 @@ class Guard:
     """None for a guard that does not read the embedding."""
     cut: Cut | None = None
     """Set by `choose_cut`."""
+    _judge: Judge | None = field(default=None, init=False)
 
     @property
     def all_classes(self) -> Classes:
         """The classifier's own, which are `class_order`, and then those added."""
-        return self.class_order.with_added(self.added_classes)
+        return self.judge.classes
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -70,16 +74,25 @@ class Guard:
     def false_alarm(self) -> float:
         return self.calibration.promise.false_alarm
 
+    @property
+    def judge(self) -> Judge:
+        """Made anew only when a part has been replaced."""
+        judge, parts = self._judge, (self.scorer, self.calibration, self.class_order, self.additions)
+        if judge is None or parts != (judge.scorer, judge.calibration, judge.class_order, judge.additions):
+            judge = self._judge = Judge(*parts)
+        return judge
+
+    @uncompiled
     def check(self, inputs: Any, *, batch_size: int | None = None) -> Findings:
         """The prediction, confidence, scores and verdict of each input. Labels in the data are ignored."""
-        return Findings.concatenate([found for _, found in self.stream(inputs, batch_size=batch_size)])
+        return Findings.concatenate([found for _, found in self._judged(inputs, batch_size, False, "data to check")])
 
     def stream(
         self, inputs: Any, *, batch_size: int | None = None, labels: bool = False, what: str = "data to check"
     ) -> Iterator[tuple[Observation, Findings]]:
         """`check` one batch at a time, each with its inputs and features, and if asked its labels."""
-        model = self.view()
-        return ((seen, self._judge(seen, model)) for seen in self._observe(inputs, model, batch_size, labels, what))
+        batches = uncompiled(self._judged)(inputs, batch_size, labels, what)
+        return iter(uncompiled(partial(next, batches, None)), None)
 
     def recalibrate(
         self,
@@ -170,11 +183,16 @@ class Guard:
             assurance: the chance, over the draw of `data`, that the rate holds.
             known_only: False lets the confidence alone decide, also for shifted and novel inputs.
         """
-        model = self.view()
-        observed = self._observe(data, model, batch_size, True, "data for the cut", raw_only=True)
-        batches = ((seen, self._judge(seen, model)) for seen in observed)
+        batches = self._judged(data, batch_size, True, "data for the cut", raw_only=True)
         self.cut = Cut.choose(batches, self.all_classes, self.used, error_rate, assurance, known_only)
         return self.cut
+
+    def monitor(self, false_alarm: float = 0.05) -> Monitor:
+        """An alarm for a stream of findings in arrival order.
+
+        `false_alarm` bounds the chance that it ever rings on ordinary inputs.
+        """
+        return Monitor(self.calibration, false_alarm)
 
     def describe(self) -> Table:
         """What the guard uses and what it promises. Printing the guard shows the same."""
@@ -202,12 +220,31 @@ class Guard:
             tensors |= storage.nest(name, own_tensors)
         storage.write_tensors(path, "guard", content, tensors)
 
+    def export_onnx(self, path: storage.PathLike, example_inputs: Any) -> None:
+        """Write the model, its preprocessing and this guard as one ONNX graph that takes batches of any size.
+
+        The outputs are `prediction`, `confidence`, `score`, `p_value`, `shift_p_value` and `verdict`, which is 0 for
+        known, 1 for shifted, 2 for novel and 3 for invalid. The file is kept only if ONNX Runtime agrees with `check`.
+
+        Args:
+            path: the file to write. If this fails, one already there stays whole.
+            example_inputs: anything that `check` takes. Up to 32 of them set the graph's input types and test it.
+        """
+        export_onnx(self, path, example_inputs)
+
     def view(self) -> View | None:
         """The model with its preprocessing, for attacks; None if the guard has none, or was opened without it."""
         return None if self.attachment is None else self.scorer.view(self.attachment.extractor(), self.attachment.probe)
 
     def _observe(
-        self, data: Any, model: View | None, batch_size: int | None, labels: bool, what: str, raw_only: bool = False
+        self,
+        data: Any,
+        model: View | None,
+        batch_size: int | None,
+        labels: bool,
+        what: str,
+        raw_only: bool = False,
+        screen: bool = True,
     ) -> Iterator[Observation]:
         extractor = None if model is None else model.extractor
         reading = Reading(batch_size, labels=labels, classes=self.classes, columns=self.columns)
@@ -223,27 +260,14 @@ class Guard:
                 "This guard needs its model to check raw inputs. Open it with oodscope.load(path, model), "
                 "or name the model with --model."
             )
-        return observe(extractor, source, f"Reading the {what}")
+        return observe(extractor, source, f"Reading the {what}", screen=screen)
 
-    @torch.inference_mode()
-    def _judge(self, seen: Observation, model: View | None) -> Findings:
-        calibration, rows = self.calibration, len(seen)
-        features = self.scorer.complete(seen.features)
-        logits = features.logits
-        prediction = predictions_from(logits, rows)
-        score = self.scorer.novelty(features, seen.inputs, model)
-        shift_score = self.scorer.shift(features)
-        p_value, shift_p_value, verdict = calibration.judge(score, shift_score, prediction)
-        shift_score = np.full(rows, np.nan) if shift_score is None else shift_score
-        softmax, confidence = np.full((2, rows), np.nan)
-        if logits is not None:
-            softmax = as_array(logits.softmax(dim=1).amax(dim=1)).astype(np.float64)
-            confidence = as_array((calibration.confidence or Confidence())(logits))
-        label, numbers = self.class_order.labels_of(prediction), (score, p_value, shift_score, shift_p_value)
-        found = Findings(seen.names, prediction, label, confidence, softmax, *numbers, verdict, np.full(rows, ""))
-        if self.additions is not None and self.added_classes and features.embedding is not None:
-            found = self.additions.amend(found, features.embedding, calibration)
-        return found.with_invalid(seen.invalid)
+    def _judged(
+        self, data: Any, batch_size: int | None, labels: bool, what: str, raw_only: bool = False
+    ) -> Iterator[tuple[Observation, Findings]]:
+        model = self.view()
+        observed = self._observe(data, model, batch_size, labels, what, raw_only, screen=False)
+        return ((seen, self.judge(seen, model)) for seen in observed)
 
 
 def load(path: storage.PathLike, model: Any = None, *, preprocess: Any = None, device: str | None = None) -> Guard:

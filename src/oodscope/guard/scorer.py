@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from oodscope import progress, storage
-from oodscope.arrays import Array
+from oodscope.arrays import Array, as_array
 from oodscope.data.batches import Inputs
 from oodscope.detectors import Detector, ModelDetector
 from oodscope.features import Features, Head
@@ -19,7 +19,7 @@ from oodscope.models.view import View
 HIGHEST_SCORE = float(np.finfo(np.float32).max)
 
 
-@dataclass
+@dataclass(eq=False)
 class Scorer:
     detector: Detector
     style: Detector | None
@@ -52,10 +52,13 @@ class Scorer:
             return with_head(scaled(features, self.scaling), self.head)
         return scaled(features.matching(self.widths, "guard"), self.scaling)
 
-    def novelty(self, features: Features, inputs: Inputs | None, model: View | None) -> Array:
+    def raw_novelty(self, features: Features, inputs: Inputs | None, model: View | None) -> Tensor:
         if isinstance(self.detector, ModelDetector) and isinstance(inputs, Tensor) and model is not None:
-            return _bounded(self.detector.score_inputs(inputs.to(model.device), features, model))
-        return _bounded(self.detector.score(features))
+            return self.detector.score_inputs(inputs.to(model.device), features, model)
+        return self.detector.score(features)
+
+    def novelty(self, features: Features, inputs: Inputs | None, model: View | None) -> Array:
+        return bounded(self.raw_novelty(features, inputs, model))
 
     def holdout_novelty(self, features: Features, inputs: list[Tensor], model: View | None) -> Array:
         if not self.reruns_model:
@@ -67,13 +70,14 @@ class Scorer:
         return np.concatenate(scores)
 
     def shift(self, features: Features) -> Array | None:
-        return None if self.style is None else _bounded(self.style.score(features))
+        return None if self.style is None else bounded(self.style.score(features))
 
     def to(self, device: torch.device) -> None:
         if device != self._device:
             for detector in filter(None, (self.detector, self.style)):
                 detector.to(device)
             self.head = self.head and Head(*(part.to(device) for part in self.head))
+            self.scaling = None if self.scaling is None else self.scaling.to(device)
             self._device = device
 
     def export(self) -> tuple[storage.Json, storage.Tensors]:
@@ -117,7 +121,6 @@ def with_head(features: Features, head: Head) -> Features:
     return Features(features.embedding, logits, features.labels, head=head, layers=features.layers)
 
 
-def _bounded(scores: Tensor) -> Array:
+def bounded(scores: Tensor | Array) -> Array:
     """A finite input so extreme that its score overflows is as novel as can be."""
-    values = scores.detach().cpu().numpy().astype(np.float64)
-    return np.fmin(values, HIGHEST_SCORE).clip(min=-HIGHEST_SCORE)
+    return np.fmax(np.fmin(as_array(scores).astype(np.float64), HIGHEST_SCORE), -HIGHEST_SCORE)

@@ -3,8 +3,9 @@
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
-from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from copy import copy
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Self, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +13,8 @@ from torch import Tensor, nn
 from oodscope.data.batches import Columns, Inputs
 from oodscope.data.items import MASK, Items, Kind, stacked
 from oodscope.errors import OodscopeError
-from oodscope.models.borrowing import borrowed, call, placement
+from oodscope.models.borrowing import borrowed, call, on_cpu, placement
+from oodscope.models.twin import evaluated
 
 Preprocess: TypeAlias = Callable[[Tensor], Tensor]
 Row: TypeAlias = dict[str, Tensor]
@@ -31,6 +33,12 @@ class Feed:
     """Which of the batch's rows these are; None for all, in order."""
     filled: Tensor | None = None
     """The share of each sequence, from its start, that is not padding; None for inputs of a fixed size."""
+
+    @classmethod
+    def of(cls, tensors: Row, rows: list[int] | None = None) -> Self:
+        """From a dictionary batch that is padded on the right, if at all."""
+        mask = tensors.get(MASK)
+        return cls(tensors, rows, mask.cpu().double().mean(dim=1) if mask is not None and mask.ndim == 2 else None)
 
     @property
     def main(self) -> Tensor:
@@ -64,6 +72,22 @@ class Adapter:
     def __init__(self, model: nn.Module, preprocess: Preprocess | None = None) -> None:
         self.model, self.preprocess = model, preprocess
 
+    def evaluated(self) -> Self:
+        """For a pass in evaluation mode, which other threads that use the model must not notice."""
+        return self._around(evaluated(self.model))
+
+    def on_cpu(self) -> Self:
+        other = copy(self._around(on_cpu(self.model)))
+        other.preprocess = on_cpu(self.preprocess) if isinstance(self.preprocess, nn.Module) else self.preprocess
+        return other
+
+    def _around(self, model: nn.Module) -> Self:
+        if model is self.model:
+            return self
+        other = copy(self)
+        other.model = model
+        return other
+
     def encode(self, items: Items) -> list[Row]:
         """The model's own preprocessing, of each input alone."""
         raise OodscopeError(
@@ -87,21 +111,27 @@ class Adapter:
         if isinstance(inputs, Tensor):
             yield Feed(self._prepared(inputs))
             return
-        if inputs.kind not in ("encoded", self.kind) and self.kind != "tensor":
-            raise OodscopeError(f"The data holds {inputs.kind} inputs, but this model takes {self.kind}. Check both.")
-        rows = inputs.values if inputs.kind == "encoded" else self.encode(inputs)
-        device, dtype = placement(self.model)
+        rows, (device, dtype) = self.rows_of(inputs), placement(self.model)
         for group in self._groups(rows, device):
-            tensors = stacked([rows[index] for index in group], {"input_ids": self.padding_token or 0})
-            mask = tensors.get(MASK)
-            filled = mask.cpu().double().mean(dim=1) if mask is not None and mask.ndim == 2 else None
+            feed = Feed.of(tensors := self.stack([rows[index] for index in group]), group)
             placed = {name: t.to(device, dtype if t.is_floating_point() else None) for name, t in tensors.items()}
-            yield Feed(placed, group, filled)
+            yield replace(feed, tensors=placed)
+
+    def rows_of(self, items: Items) -> list[Row]:
+        if items.kind not in ("encoded", self.kind) and self.kind != "tensor":
+            raise OodscopeError(f"The data holds {items.kind} inputs, but this model takes {self.kind}. Check both.")
+        return items.values if items.kind == "encoded" else self.encode(items)
+
+    def stack(self, rows: list[Row]) -> Row:
+        return stacked(rows, {"input_ids": self.padding_token or 0})
+
+    def may_pad(self, row: Row) -> bool:
+        return self.padding_token is not None and MASK in row and "input_ids" in row
 
     def _groups(self, rows: list[Row], device: torch.device) -> Iterator[list[int]]:
         """Rows of one shape; or masked tokens of similar length, so that little of a pass is padding."""
         mains = [next(iter(row.values())) for row in rows]
-        pads = self.padding_token is not None and MASK in rows[0] and "input_ids" in rows[0]
+        pads = self.may_pad(rows[0])
         positions = POSITIONS.get(device.type, OTHER_POSITIONS)
         budget = positions if "input_ids" in rows[0] else positions * 1024
         group: list[int] = []
@@ -126,6 +156,7 @@ class Adapter:
         wide = torch.promote_types(dtype, torch.float32) if inputs.is_floating_point() else None
         prepared = inputs.to(device, wide, copy=True)
         if (step := self.preprocess) is not None:
+            step = evaluated(step) if isinstance(step, nn.Module) else step
             with borrowed(step) if isinstance(step, nn.Module) else nullcontext():
                 prepared = call(step, prepared, "preprocessing")
             if not isinstance(prepared, Tensor) or prepared.shape[:1] != inputs.shape[:1]:

@@ -40,6 +40,7 @@ def examine(
     adapter: Adapter, feed: Feed, embedding_layer: str | None, style_layer: str | None, needed: bool, layers: Layers
 ) -> Anatomy:
     """Trace one pass over a few inputs. If an embedding is `needed` and none is found, list the layers."""
+    adapter = adapter.evaluated()
     trace, model = Trace(adapter.model, feed.count), adapter.model
     listeners = [
         (module, partial(trace.record, name, module))

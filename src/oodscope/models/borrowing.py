@@ -1,19 +1,26 @@
 """Running someone else's model, and leaving it as it was found."""
 
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from copy import deepcopy
+from functools import wraps
 from itertools import chain, count
-from typing import Any, TypeAlias
+from typing import Any, ParamSpec, TypeAlias, TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 
+from oodscope.arrays import widen
 from oodscope.errors import ModelError, OodscopeError
 
 Listener: TypeAlias = Callable[[int, Any, Any], None]
 """Called after a module runs, with the number of its earlier runs, its first argument and its output."""
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 _locks: WeakKeyDictionary[nn.Module, threading.RLock] = WeakKeyDictionary()
 
@@ -30,6 +37,14 @@ def unwrap(model: object) -> nn.Module:
     return model
 
 
+def parts_of(model: nn.Module) -> list[nn.Module]:
+    """As `model.modules()` in a fifth of the time, since it makes no names. A shared part comes more than once."""
+    parts = [model]
+    for part in parts:
+        parts += [child for child in part._modules.values() if child is not None]
+    return parts
+
+
 def placement(model: nn.Module) -> tuple[torch.device, torch.dtype]:
     """Where the model's inputs must be, and their floating-point type."""
     for tensor in chain(model.parameters(), model.buffers()):
@@ -38,13 +53,37 @@ def placement(model: nn.Module) -> tuple[torch.device, torch.dtype]:
     return torch.device("cpu"), torch.float32
 
 
+def on_cpu(model: nn.Module) -> nn.Module:
+    """The model on the CPU and in at least float32: a copy, unless it is so already."""
+    moved: dict[int, Any] = {}
+    for tensor in chain(model.parameters(), model.buffers()):
+        values = tensor.detach().cpu()
+        values = widen(values) if values.is_floating_point() else values
+        if (values.device, values.dtype) != (tensor.device, tensor.dtype):
+            moved[id(tensor)] = nn.Parameter(values, False) if isinstance(tensor, nn.Parameter) else values
+    return deepcopy(model, moved) if moved else model
+
+
+def uncompiled(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """`torch.compiler.disable`, without its second of importing for programs that compile nothing."""
+
+    @wraps(function)
+    def run(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        return (torch.compiler.disable(function) if "torch._dynamo" in sys.modules else function)(*args, **kwargs)
+
+    return run
+
+
 @contextmanager
 def borrowed(
     model: nn.Module, listeners: Iterable[tuple[nn.Module, Listener]] = (), keep_mode: bool = False
 ) -> Iterator[None]:
-    """Hold the model in evaluation mode, or its own, with hooks on it; undo both on the way out."""
+    """Hold the model in evaluation mode, or its own, with hooks on it; undo both on the way out.
+
+    Borrowers take turns, as a model may keep state during a pass.
+    """
     with _locks.setdefault(model, threading.RLock()), ExitStack() as undo:
-        for module in () if keep_mode else model.modules():
+        for module in () if keep_mode else parts_of(model):
             if module.training:  # flag by flag: a model may be partly frozen, or override `train`
                 undo.callback(setattr, module, "training", True)
                 module.training = False
@@ -53,11 +92,14 @@ def borrowed(
         yield
 
 
-def _hook(listener: Listener) -> Callable[[nn.Module, tuple[Any, ...], dict[str, Any], Any], None]:
+def _hook(listener: Listener) -> Callable[..., None]:
     thread, calls = threading.get_ident(), count()
 
-    def hook(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
-        if threading.get_ident() == thread:  # the owner may be running the model in another thread
+    def hook(_: nn.Module, *given: Any) -> None:
+        # The owner may be running or compiling the model in another thread. If the hook is removed meanwhile,
+        # torch calls it there without the keyword arguments.
+        if not torch.compiler.is_dynamo_compiling() and threading.get_ident() == thread:
+            args, kwargs, output = given
             listener(next(calls), next(chain(args, kwargs.values()), None), output)
 
     return hook

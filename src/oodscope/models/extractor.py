@@ -27,8 +27,8 @@ EXAMPLE_ROWS = 4
 HEAD_OUTPUT = ":logits"  # no tap has this name
 
 
-class _AllTaken(Exception):
-    """Ends a forward pass whose remaining layers are not needed."""
+class _AllTaken(BaseException):
+    """Ends a forward pass whose remaining layers are not needed. It is no error, so no model may catch it."""
 
 
 @dataclass
@@ -92,16 +92,18 @@ class Extractor:
             self.range_seen = min(ends), max(ends)
         batches, order = [], []
         for feed in self.adapter.feeds(inputs):
-            output, taken = self._run(feed, self._level_taps | {"style": self.anatomy.style})
-            layers = {"style": self.adapter.style(taken["style"], feed)} if "style" in taken else {}
-            layers |= {tap.name: taken[tap.name] for tap in self.anatomy.layers}
-            if self.anatomy.output == "embedding":
-                batches.append(Features(taken.get("embedding", output), layers=layers))
-            else:
-                batches.append(Features(taken.get("embedding"), output, head=self.head, layers=layers))
+            batches.append(self.features(feed))
             order += feed.rows or []
         features = Features.concatenate(batches)
         return features[torch.tensor(order).argsort()] if order else features
+
+    def features(self, feed: Feed) -> Features:
+        output, taken = self._run(feed, self._level_taps | {"style": self.anatomy.style})
+        layers = {"style": self.adapter.style(taken["style"], feed)} if "style" in taken else {}
+        layers |= {tap.name: taken[tap.name] for tap in self.anatomy.layers}
+        if self.anatomy.output == "embedding":
+            return Features(taken.get("embedding", output), layers=layers)
+        return Features(taken.get("embedding"), output, head=self.head, layers=layers)
 
     def logits(self, inputs: Tensor) -> Tensor:
         """The logits alone, differentiable with respect to the raw inputs."""
@@ -146,13 +148,14 @@ class Extractor:
                     raise _AllTaken
 
         self._admit(feed)
-        listeners = [(self.model.get_submodule(t.module), partial(take, r, t)) for r, t in wanted.items()]
-        with borrowed(self.model, listeners, self.keep_mode):
-            output = self.adapter.run(feed)
+        adapter = self.adapter if self.keep_mode else self.adapter.evaluated()
+        listeners = [(adapter.model.get_submodule(t.module), partial(take, r, t)) for r, t in wanted.items()]
+        with borrowed(adapter.model, listeners, self.keep_mode):
+            output = adapter.run(feed)
         if missed := [str(tap) for role, tap in wanted.items() if role not in taken]:
             raise OodscopeError(
                 f"The model did not reach {missed[0]} on these inputs. It must run the same layers for "
-                "every input, and must not be compiled in place."
+                "every input, and compiled code hides its layers: pass the module as it was before compiling."
             )
         return output
 

@@ -7,10 +7,10 @@ from typing import Self
 import numpy as np
 from torch import Tensor
 
-from oodscope import progress
 from oodscope.arrays import Array, finite_rows
 from oodscope.data.batches import Batch, Inputs, Source
 from oodscope.data.items import Items
+from oodscope.data.sharing import own_batches
 from oodscope.errors import OodscopeError
 from oodscope.features import Features
 from oodscope.models.extractor import Extractor
@@ -29,9 +29,18 @@ class Observation:
     """The position of its first row in the data."""
     invalid: dict[int, str]
     """The reason for each invalid row."""
+    screened: bool = False
 
     def __len__(self) -> int:
         return len(self.names)
+
+    def screen(self) -> Self:
+        """Note the rows whose features are not finite, and put stand-ins there."""
+        reason = "holds NaN or infinity" if self.inputs is None else "makes the model give NaN or infinity"
+        if _note_invalid(self.invalid, self.features.finite(), reason):
+            self.features = self.features.map(lambda values: values.nan_to_num(0, 0, 0))
+        self.screened = True
+        return self
 
     def require_valid(self, what: str) -> Self:
         if self.invalid:
@@ -46,30 +55,28 @@ class Observation:
         return self
 
 
-def observe(extractor: Extractor | None, source: Source, title: str, raw_only: bool = False) -> Iterator[Observation]:
+def observe(
+    extractor: Extractor | None, source: Source, title: str, raw_only: bool = False, screen: bool = True
+) -> Iterator[Observation]:
     """With no extractor, the data must be `Features`, or bare rows that are taken as embeddings.
 
     `raw_only` refuses features in place of a model's inputs, as they could not be matched with its training rows.
+    Without `screen`, a model's features are left for the caller to screen, since that waits for a GPU.
     """
-    start = 0
-    for batch in progress.track(source.batches, title, source.rows):
+    for start, batch in own_batches(source, title):
         names = np.arange(start, start + len(batch)) if batch.names is None else batch.names
         invalid = dict(batch.unreadable)
         if raw_only and extractor is not None and isinstance(batch.inputs, Features):
             raise OodscopeError("A holdout for a model must be raw inputs, as the training data is, not features.")
         if isinstance(batch.inputs, Features) or extractor is None:
             inputs, features = None, _stored(batch.inputs)
-            reason = "holds NaN or infinity"
         else:
             inputs = batch.inputs
             if isinstance(inputs, Tensor) and _note_invalid(invalid, finite_rows(inputs), "holds NaN or infinity"):
                 inputs = inputs.nan_to_num(0, 0, 0)
             features = extractor(inputs)
-            reason = "makes the model give NaN or infinity"
-        if _note_invalid(invalid, features.finite(), reason):
-            features = features.map(lambda values: values.nan_to_num(0, 0, 0))
-        yield Observation(features, inputs, batch.labels, names, start, invalid)
-        start += len(batch)
+        seen = Observation(features, inputs, batch.labels, names, start, invalid)
+        yield seen.screen() if screen or inputs is None else seen
 
 
 def joined_features(observations: Iterable[Observation], classes: Sequence[str] | None) -> Features:

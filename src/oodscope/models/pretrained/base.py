@@ -28,10 +28,12 @@ class Pretrained(Adapter):
     def feeds(self, inputs: Inputs) -> Iterator[Feed]:
         """A bare tensor is taken as preprocessed already."""
         for feed in super().feeds(inputs):
-            tensors = {self.main_input: feed.tensors} if isinstance(feed.tensors, Tensor) else feed.tensors
-            if self.main_input in tensors:
-                tensors = {self.main_input: tensors[self.main_input]} | tensors
-            yield Feed(tensors, feed.rows, feed.filled)
+            yield Feed({self.main_input: feed.tensors}) if isinstance(feed.tensors, Tensor) else feed
+
+    def stack(self, rows: list[Row]) -> Row:
+        """With the main input first."""
+        tensors = super().stack(rows)
+        return {self.main_input: tensors[self.main_input]} | tensors if self.main_input in tensors else tensors
 
     def style(self, statistics: Tensor, feed: Feed) -> Tensor:
         """For text, length is much of the style, and the tokens' statistics hardly show it."""
