@@ -71,6 +71,29 @@ def resnet18(
     return model if width >= 16 else model.to(memory_format=torch.contiguous_format)
 
 
+def convnet(shape: tuple[int, ...] = (3, 32, 32), classes: int = 10, *, width: int = 24) -> nn.Module:
+    """A small, quick network that first standardises each image, so that brightness and contrast do not reach it."""
+    if len(shape) != 3 or min(shape[1:]) < 8:
+        raise OodscopeError(
+            f"`convnet` takes C×H×W images of at least 8×8, not the shape {shape}. For rows, use `mlp`."
+        )
+    width = options.whole_number(width, "width", 1, 1024)
+    return _convolutional(
+        standardise=_Standardise(),
+        block1=_block(shape[0], width, 5, pool=True),
+        block2=_block(width, 2 * width, pool=True),
+        block3=_block(2 * width, 4 * width),
+        block4=_block(4 * width, 4 * width, pool=True),
+        hidden=nn.Sequential(
+            nn.Flatten(),
+            nn.Linear(4 * width * (shape[1] // 8) * (shape[2] // 8), 8 * width, bias=False),
+            nn.BatchNorm1d(8 * width),
+            nn.ReLU(),
+        ),
+        head=nn.Linear(8 * width, classes),
+    )
+
+
 def demo_network(classes: int = 6) -> nn.Module:
     """A small network for the demo's 8×8 grey digits."""
     return _convolutional(
@@ -81,7 +104,7 @@ def demo_network(classes: int = 6) -> nn.Module:
     )
 
 
-NETWORKS: dict[str, Callable[..., nn.Module]] = {"lenet5": lenet5, "mlp": mlp, "resnet18": resnet18}
+NETWORKS: dict[str, Callable[..., nn.Module]] = {"convnet": convnet, "lenet5": lenet5, "mlp": mlp, "resnet18": resnet18}
 
 
 @dataclass(frozen=True)
@@ -104,7 +127,7 @@ class Network:
 
 
 def network(name: str, **settings: Any) -> Network:
-    """`lenet5`, `mlp` or `resnet18`, for `oodscope.train` to build to fit the data."""
+    """`convnet`, `lenet5`, `mlp` or `resnet18`, for `oodscope.train` to build to fit the data."""
     build = options.named(NETWORKS, name, "network")
     options.require_options(build, settings, f"`{build.__name__}` network")
     return Network(build.__name__, settings)
@@ -116,6 +139,18 @@ def network_from(text: str) -> Network | None:
         return None
     name, settings = options.parse(text)
     return network(name, **settings)
+
+
+class _Standardise(nn.Module):
+    def forward(self, images: Tensor) -> Tensor:
+        centred = images - images.mean(dim=(2, 3), keepdim=True)
+        return centred * (centred.square().mean(dim=(1, 2, 3), keepdim=True) + 1e-3).rsqrt()
+
+
+def _block(inputs: int, outputs: int, kernel: int = 3, pool: bool = False) -> nn.Module:
+    """Pooling comes first, which leaves a quarter of the values to normalise."""
+    convolution = nn.Conv2d(inputs, outputs, kernel, padding=kernel // 2, bias=False)
+    return nn.Sequential(convolution, *[nn.MaxPool2d(2)] * pool, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True))
 
 
 class _Residual(nn.Module):

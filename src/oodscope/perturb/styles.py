@@ -57,10 +57,12 @@ def clutter(images: Tensor, manner: Manner) -> Tensor:
     dice, size = manner.dice, pictures.extent(images)[..., None, None]
     sideways = dice.chance(images, 0.8)
     axis = torch.cat([sideways, ~sideways], dim=1)
+    figures = images
     for side in (-1, 1):
-        distance = (size + size.roll(side, 0) + dice.uniform(images, 0.05, 0.35)).clamp_min(0.65)
+        others = dice.uniform(images, shape=()).argsort()
+        distance = (size + size[others] + dice.uniform(images, 0.05, 0.35)).clamp_min(0.65)
         distance = distance + 2 * dice.chance(images, 0.25)  # out of sight
-        beside = pictures.resampled(images.roll(side, 0), pictures.places(images) + side * distance * axis, True)
+        beside = pictures.resampled(figures[others], pictures.places(images) + side * distance * axis, True)
         images = pictures.overlaid(images, beside)
     return images
 
