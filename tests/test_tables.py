@@ -17,6 +17,7 @@ from synthetic import sound
 
 from oodscope import OodscopeError, Table
 from oodscope.data.batches import Columns, Reading
+from oodscope.data.classes import Classes
 from oodscope.data.opening import open_data
 from oodscope.data.tables.numbers import parse
 
@@ -238,3 +239,16 @@ def test_later_files_are_read_as_the_fitted_one_was(tmp_path):
 def test_a_missing_text_keeps_its_row():
     for texts in (["a b", None, "c d"], pd.Series(["a b", None, "c d"])):
         assert read(texts)[2] == {1: "is empty"}
+
+
+def test_an_accent_may_be_spelt_in_either_way(tmp_path):
+    whole, apart = "caf\xe9", "cafe\u0301"
+    (tmp_path / "t.csv").write_text(f"text,{apart}\none two,{whole}\nthree four,{apart}\n", encoding="utf-8")
+    assert read(Table(tmp_path / "t.csv", label=whole, encoding="utf-8"))[1] == [whole, whole]
+    assert Classes(("tea", apart), False).find(np.array([whole])).tolist() == [1]
+
+
+def test_row_numbers_are_no_input_even_if_nothing_else_is_left(tmp_path):
+    (tmp_path / "t.csv").write_text("id,label\n1,a\n2,b\n3,a\n4,b\n")
+    with pytest.raises(OodscopeError, match="no column holds usable input"):
+        read(tmp_path / "t.csv")

@@ -17,7 +17,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
-from oodscope.errors import OodscopeError
+from oodscope.errors import OodscopeError, decoding
 
 PathLike: TypeAlias = str | os.PathLike[str]
 Json: TypeAlias = dict[str, Any]
@@ -92,12 +92,11 @@ def write_tensors(path: PathLike, kind: str, content: Json, tensors: Mapping[str
 
 @contextmanager
 def reading_tensors(path: PathLike, kind: str) -> Iterator[tuple[Json, Tensors]]:
-    """Yield what `write_tensors` saved. A part that the block finds missing is reported as damage."""
+    """Yield what `write_tensors` saved. Any error of the block but an `OodscopeError` is reported as damage."""
     if not Path(path).is_file():
         raise OodscopeError(f"There is no {kind} file at {path}. Check the path.")
     damaged = f"{path} is truncated or damaged, or is not an oodscope {kind} file"
-    remedy = "Copy it again from its source, or save it again."
-    try:
+    with decoding(damaged, "Copy it again from its source, or save it again."):
         with safe_open(os.fspath(path), framework="pt") as file:
             metadata = file.metadata() or {}
             _check_format(path, kind, metadata)
@@ -105,12 +104,8 @@ def reading_tensors(path: PathLike, kind: str) -> Iterator[tuple[Json, Tensors]]
             # Cloned out of the memory map, so that the file may be overwritten later.
             tensors = {name: file.get_tensor(name).clone() for name in names}
         if metadata["checksum"] != _checksum(metadata["content"], tensors):
-            raise OodscopeError(f"{damaged} (its checksum does not match). {remedy}")
+            raise ValueError("its checksum does not match")
         yield json.loads(metadata["content"]), tensors
-    except OodscopeError:
-        raise
-    except (SafetensorError, LookupError, TypeError, ValueError, AttributeError) as error:
-        raise OodscopeError(f"{damaged} ({error}). {remedy}") from error
 
 
 def kind_of(path: PathLike) -> str | None:

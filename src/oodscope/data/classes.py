@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -183,5 +184,5 @@ def _texts(labels: Array) -> list[str]:
 
 
 def _loosely(name: str) -> str:
-    name = name.strip()
+    name = unicodedata.normalize("NFC", name.strip())  # macOS spells an accent as a character of its own
     return str(int(name)) if WHOLE_NUMBER.fullmatch(name) else name.casefold()

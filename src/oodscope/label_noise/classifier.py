@@ -16,6 +16,7 @@ from oodscope.guard.attachment import Attachment
 from oodscope.guard.writing import write_columns
 from oodscope.label_noise.ensemble import Ensemble
 from oodscope.models.observing import Observation, first_batch, observe
+from oodscope.soundness import rehearse, require, require_types
 
 
 @dataclass(eq=False, repr=False)
@@ -81,11 +82,20 @@ class RobustClassifier:
                 Attachment.restore(content["model"], storage.unnest("model", tensors)) if attached else None,
                 content["columns"] and Columns(**content["columns"]),
             )
+            classifier._inspect()
         if classifier.attachment is not None:
             classifier.attachment.connect(model, preprocess, device)
         elif model is not None:
             raise OodscopeError("This classifier was fitted on stored features. Open it without a model.")
         return classifier
+
+    def _inspect(self) -> None:
+        require_types(self)
+        heads = self.ensemble.heads
+        shapes = {self.classes.shape, self.names.shape, *(head.weight.shape[:1] for head in heads.values())}
+        require(len(shapes) == 1 and {self.classes.dtype.kind, self.names.dtype.kind} <= {"i", "U"}, "classes")
+        require(all(part.isfinite().all() for part in self.ensemble.export()[1].values()), "weights")
+        rehearse(self.predict, {f"layers.{name}": head.weight.shape[1] for name, head in heads.items()})
 
     def _observe(self, inputs: Any, batch_size: int | None) -> Iterator[Observation]:
         extractor = None if self.attachment is None else self.attachment.extractor()

@@ -13,6 +13,7 @@ from oodscope.models.borrowing import unwrap
 from oodscope.models.networks import Network, network
 from oodscope.models.normalize import Normalize
 from oodscope.models.pretrained.loading import comes_from, recognise
+from oodscope.soundness import is_of, require
 
 
 class TrainedModel(nn.Module):
@@ -85,6 +86,7 @@ def load_model(
     """
     with storage.reading_tensors(path, "model") as (content, weights):
         shape, classes = tuple(content["input_shape"]), tuple(content["classes"])
+        require(is_of(content["input_shape"], list[int]) and is_of(content["classes"], list[str]), "shape or classes")
         stated, step = content["architecture"], content["preprocess"]
         architecture = stated and network(stated["name"], **stated["options"])
         if step == "custom" and preprocess is None:
@@ -112,4 +114,5 @@ def load_model(
                 f"The weights in {path} do not fit the model. Name the one that they were saved from. {error}"
             ) from error
         columns = content.get("columns") and Columns(**content["columns"])
+        require(is_of(columns, Columns | None) and (step is None or callable(step)), "columns or preprocessing")
     return TrainedModel(unwrap(model), classes, shape, step, architecture, columns).eval()

@@ -164,7 +164,8 @@ def _label_by_content(grid: Grid, columns: list[_Column]) -> _Column | None:
 
 
 def _inputs_by_content(grid: Grid, columns: list[_Column], wanted: str | None) -> list[_Column]:
-    usable = [column for column in columns if not (column.is_id or column.sparse) or len(columns) == 1]
+    lone = len(columns) == 1 and not (columns[0].is_id and columns[0].holding == "numbers")
+    usable = [column for column in columns if lone or not (column.is_id or column.sparse)]
     numbers = [column for column in usable if column.holding == "numbers"]
     ambiguous = [column.name for column in numbers if key(column.name) in SURE_LABEL_NAMES - {"y"}]
     if ambiguous and wanted in (None, "tensor"):

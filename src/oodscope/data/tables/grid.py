@@ -1,5 +1,6 @@
 """Named columns over a stream of rows, and finding the header in a sheet that people have edited."""
 
+import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -49,7 +50,7 @@ class Grid:
 
 def key(name: object) -> str:
     """Column names match whatever their letter case and spacing."""
-    return " ".join(str(name).replace("_", " ").split()).casefold()
+    return " ".join(unicodedata.normalize("NFC", str(name)).replace("_", " ").split()).casefold()
 
 
 def is_blank(cell: object) -> bool:

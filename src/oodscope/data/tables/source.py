@@ -1,6 +1,7 @@
 """The chosen columns of a table as batches."""
 
 import os
+import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain, islice
@@ -97,7 +98,7 @@ def _text_of(cell: Any) -> str:
 def _label_of(cell: Any, classes: Sequence[str] | None) -> str:
     if classes is not None and isinstance(cell, int):
         return classes[cell] if 0 <= cell < len(classes) else ""
-    return _text_of(cell)
+    return unicodedata.normalize("NFC", _text_of(cell))  # or an accent spelt in two ways would make two classes
 
 
 def _located(entry: Entry, folder: Path) -> Entry:
