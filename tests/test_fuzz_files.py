@@ -147,3 +147,17 @@ def test_weights_from_torch_save(path):
 
     torch.save(torch.nn.PReLU().state_dict(), weights := path.with_suffix(".pt"))
     assert_clear_errors(damaged_bytes(weights.read_bytes(), 60), attempt)
+
+
+def test_a_monitor(path):
+    def use(file):
+        monitor = guard.monitor().resume(file)
+        before = monitor.inputs
+        assert str(monitor.update(novel)) and monitor.inputs == before + len(novel)
+        monitor.save(path.with_name("next"))
+
+    guard = oodscope.load(FIXTURES / "embeddings.safetensors")
+    novel, monitor = guard.check(clusters(100, classes=5, width=8, novel=True).embedding), guard.monitor()
+    monitor.update(guard.check(ROWS.embedding))
+    monitor.save(path)
+    assert_forgeries_fail_clearly(path, path, use)

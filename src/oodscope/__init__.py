@@ -22,6 +22,9 @@ if TYPE_CHECKING:
     from oodscope.guard.fitting import fit as fit
     from oodscope.guard.guard import Guard as Guard
     from oodscope.guard.guard import load as load
+    from oodscope.guard.monitor import Alarm as Alarm
+    from oodscope.guard.monitor import Monitor as Monitor
+    from oodscope.guard.sharding import Shard as Shard
     from oodscope.label_noise.auditing import audit as audit
     from oodscope.label_noise.classifier import RobustClassifier as RobustClassifier
     from oodscope.label_noise.findings import Audit as Audit
@@ -39,6 +42,7 @@ if TYPE_CHECKING:
 
 # Names are imported on first use, because importing torch takes seconds and `--help` should not.
 _HOMES = {
+    "Alarm": "guard.monitor",
     "Audit": "label_noise.findings",
     "Augment": "training.augment",
     "Cut": "guard.cut",
@@ -47,11 +51,13 @@ _HOMES = {
     "Features": "features",
     "Findings": "guard.findings",
     "Guard": "guard.guard",
+    "Monitor": "guard.monitor",
     "Needs": "detectors",
     "Normalize": "models.normalize",
     "OodscopeError": "errors",
     "Recipe": "recipes",
     "RobustClassifier": "label_noise.classifier",
+    "Shard": "guard.sharding",
     "Table": "data.batches",
     "attack": "evaluation.attacking",
     "audit": "label_noise.auditing",
