@@ -9,6 +9,7 @@ from torch._subclasses import FakeTensorMode
 import oodscope
 from oodscope import Detector, Features, Needs, OodscopeError
 from oodscope.detectors import REGISTRY, ModelDetector
+from oodscope.detectors.base import detector_from
 
 OF_SPECIAL_MODELS = {"ensemble", "mc-dropout"}  # test_model_detectors.py has such models
 EVERY = sorted(set(REGISTRY) - OF_SPECIAL_MODELS)
@@ -60,6 +61,14 @@ class TestOnFeatures:
         assert torch.equal(refitted.fit(train).score(rows), oodscope.detector(name).fit(train).score(rows))
         for used, fresh in ((train, clusters(400)), (rows, clusters(30, seed=1))):
             torch.testing.assert_close(used.matrices(), fresh.matrices(), rtol=0, atol=0)
+
+    def test_keeps_no_view_of_its_training_rows(self, name):
+        train, rows = clusters(400), clusters(30, seed=1)
+        fitted = oodscope.detector(name).fit(train)
+        before = fitted.score(rows)
+        for values in (*train.matrices().values(), *train.head):
+            values.zero_()
+        assert torch.equal(fitted.score(rows), before)
 
     def test_ignores_autocast(self, name):
         expected = oodscope.detector(name).fit(clusters(400)).score(clusters(30, seed=1))
@@ -180,6 +189,14 @@ def test_in_a_guard(name, model, digits, tmp_path):
 def test_bad_options_are_refused(name, options, message):
     with pytest.raises(OodscopeError, match=message):
         oodscope.detector(name, **options).fit(clusters(100))
+
+
+def test_fitting_together_gives_what_fitting_alone_does():
+    train, rows, names = clusters(400), clusters(30, seed=1), [*ON_FEATURES, "knn,k=3"]
+    for name, fitted in zip(names, oodscope.fit_together(names, train), strict=True):
+        assert torch.equal(fitted.score(rows), detector_from(name).fit(train).score(rows)), name
+    with pytest.raises(OodscopeError, match="list of detectors"):
+        oodscope.fit_together("knn", train)
 
 
 def test_a_missing_part_is_named():

@@ -14,6 +14,7 @@ from synthetic import clusters
 import oodscope
 from oodscope import Features, OodscopeError
 from oodscope.stats.means import Means, MeansOf
+from oodscope.stats.products import Staircase, as_staircase
 
 
 def world(rows, seed):
@@ -296,3 +297,24 @@ def test_means_of_shards_merge(what):
     for shard in (request.of(TRAIN[:3]), Means(request), request.of(TRAIN[3:])):
         merged.merge(shard)
     torch.testing.assert_close(merged.finish(), request.of(TRAIN).finish(), rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize("shape", [(300, 300), (300, 130), (3, 200, 200), (130, 300)])
+@pytest.mark.parametrize("triangular", [True, False])
+def test_a_staircase_gives_the_plain_product(shape, triangular):
+    matrix, rows = torch.randn(shape).double(), torch.randn(70, shape[-2]).double()
+    matrix = matrix.triu(shape[-1] - shape[-2]) if triangular else matrix
+    torch.testing.assert_close(Staircase(matrix)(rows), rows @ matrix)
+
+
+def test_a_subspace_as_a_staircase_is_the_same_subspace():
+    axes = torch.linalg.qr(torch.randn(50, 20).double()).Q
+    turned = as_staircase(axes)
+    torch.testing.assert_close(turned @ turned.T, axes @ axes.T)
+
+
+@pytest.mark.parametrize("name", ["msp", "entropy", "gen", "kl-matching", "ash", "scale", "fdbd", "mahalanobis"])
+def test_large_batches_take_faster_ways_to_the_same_scores(name):
+    fitted = oodscope.detector(name).fit(TRAIN)
+    small = torch.cat([fitted.score(rows) for rows in TRAIN.split(50)])
+    torch.testing.assert_close(fitted.score(TRAIN), small, rtol=1e-4, atol=1e-5)

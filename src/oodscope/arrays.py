@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -95,10 +95,19 @@ def channel_statistics(maps: Tensor) -> Tensor:
     return torch.cat([mean, ((mean_square - mean.square()).clamp_min(0) + 1e-6).sqrt()], dim=1)
 
 
+def exp_(values: Tensor) -> Tensor:
+    """In place, with a floor of exp(−80), since underflow is slow. On AMD's CPUs `exp2` is twice as fast as `exp`."""
+    values.clamp_min_(-80)
+    if torch.compiler.is_compiling() or not values.is_cpu or values.numel() < 4096:
+        return values.exp_()
+    return values.mul_(math.log2(math.e)).exp2_()
+
+
 @contextmanager
 def full_precision() -> Iterator[None]:
     """Shield statistics and scores from a caller's autocast, which is meant for the model."""
-    with ExitStack() as stack:
-        for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
-            stack.enter_context(torch.autocast(device, enabled=False))
+    if not (torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")):
+        yield
+        return
+    with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
         yield

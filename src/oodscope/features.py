@@ -46,7 +46,7 @@ class Head(NamedTuple):
 
     def logits(self, embedding: Tensor) -> Tensor:
         """Computed in the head's precision, on the embedding's device."""
-        weight, bias = (part.to(embedding.device) for part in self)
+        weight, bias = self.weight.to(embedding.device), self.bias.to(embedding.device)
         with full_precision():
             return nn.functional.linear(embedding.to(weight.dtype), weight, bias)
 
@@ -85,10 +85,11 @@ class Features:
             self.logits = self.head.logits(self.embedding)
 
     def _check_sizes(self) -> None:
-        rows = {name: len(values) for name, values in self._columns().items()}
-        if not self.matrices():
+        if self.embedding is None and self.logits is None and not self.layers:
             raise OodscopeError("Features need at least one of embedding, logits and layers.")
-        if any(count != len(self) for count in rows.values()):
+        first, *others = self._columns().values()
+        if any(values.shape[0] != first.shape[0] for values in others):
+            rows = {name: len(values) for name, values in self._columns().items()}
             raise OodscopeError(f"Features need one row per input in every part, but the rows are {rows}.")
         if self.head is not None:
             classes, width = self.head.weight.shape
@@ -101,16 +102,18 @@ class Features:
 
     def matrices(self) -> dict[str, Tensor]:
         """The numeric parts that have a row per input."""
-        parts = {"embedding": self.embedding, "logits": self.logits, **storage.nest("layers", self.layers)}
-        return {name: values for name, values in parts.items() if values is not None}
+        parts = {} if self.embedding is None else {"embedding": self.embedding}
+        if self.logits is not None:
+            parts["logits"] = self.logits
+        return parts | storage.nest("layers", self.layers) if self.layers else parts
 
     @property
     def main(self) -> Tensor:
         """The embedding; failing that the logits; failing those, the lowest layer."""
-        return next(iter(self.matrices().values()))
+        return self.embedding if self.embedding is not None else self.style if self.logits is None else self.logits
 
     def _columns(self) -> dict[str, Tensor]:
-        return self.matrices() | ({} if self.labels is None else {"labels": self.labels})
+        return self.matrices() if self.labels is None else self.matrices() | {"labels": self.labels}
 
     def _with_columns(self, columns: Mapping[str, Tensor]) -> Self:
         other = object.__new__(type(self))
@@ -185,9 +188,11 @@ class Features:
 
     def only(self, needs: Needs) -> Self:
         """These features, less the per-row parts outside `needs`; labels stay."""
-        kept = {"labels", *str(needs).split(", ")}
-        columns = self._columns().items()
-        return self._with_columns({name: part for name, part in columns if name.split(".")[0] in kept})
+        other = self._with_columns({})
+        other.embedding = self.embedding if Needs.EMBEDDING in needs else None
+        other.logits = self.logits if Needs.LOGITS in needs else None
+        other.labels, other.layers = self.labels, dict(self.layers) if Needs.LAYERS in needs else {}
+        return other
 
     def matching(self, widths: Mapping[str, int], user: str) -> Self:
         """The parts named in `widths`, which must be there and be that wide."""

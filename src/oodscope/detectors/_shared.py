@@ -8,6 +8,7 @@ from torch import Tensor
 from oodscope.detectors.base import Detector, fitted
 from oodscope.errors import OodscopeError, listing
 from oodscope.features import Features, Head, Needs
+from oodscope.stats.ordering import top_places
 from oodscope.stats.products import product
 from oodscope.stats.summary import SampleOf, Summary
 
@@ -34,8 +35,8 @@ def head_of(summary: Summary) -> Head:
     return Head(*(part.to(summary.example.main.device, torch.float64) for part in summary.example.head))
 
 
-def lengths(rows: Tensor, order: int = 2) -> Tensor:
-    found: Tensor = torch.linalg.vector_norm(rows, order, dim=1)
+def lengths(rows: Tensor) -> Tensor:
+    found: Tensor = torch.linalg.vector_norm(rows, dim=-1)
     return found
 
 
@@ -77,7 +78,7 @@ def true_outputs(features: Features) -> Tensor:
     Labels that do not number the outputs are matched to the output that their rows are most often given.
     """
     assert features.logits is not None
-    predictions, classes = features.logits.argmax(dim=1), features.logits.shape[1]
+    predictions, classes = top_places(features.logits), features.logits.shape[1]
     labels = predictions if features.labels is None else features.labels.to(predictions.device)
     if labels.min() >= 0 and labels.max() < classes and (labels == predictions).sum() * classes > len(labels):
         return labels

@@ -17,7 +17,7 @@ from oodscope.metrics.ranking import evaluate_scores
 from oodscope.models.layers import Layers
 from oodscope.models.view import View
 from oodscope.options import choice, named, number, parse, require_options, whole_number
-from oodscope.stats.summary import Request, Summariser, Summary
+from oodscope.stats.summary import Request, SampleOf, Summariser, Summary
 
 REGISTRY: dict[str, type["Detector"]] = {}
 
@@ -119,21 +119,37 @@ class Detector:
         fit_together([self], features)
         return self
 
-    @torch.no_grad()
     def score(self, features: Features) -> Tensor:
         """One score a row, larger for out-of-distribution inputs, on the features' device."""
         self._require_fitted()
         features = self._readable(features)
         home = features.main.device
-        if (state := next(iter(self.tensors().values()), None)) is not None:
-            features = features.to(state.device, state.dtype)
-        # Products want long chunks; on a CPU, plain arithmetic on logits wants ones that stay in cache.
-        values = 2**20 if features.embedding is None and home.type == "cpu" else 2**22
-        step = max(1, values // max(features.widths.values()))
+        if (like := self._like) is not None:
+            features = features.to(like.device, like.dtype)
         with full_precision():
-            if len(features) <= step:
-                return self._score(cast(Supplied, features)).to(home)
-            return torch.cat([self._score(cast(Supplied, chunk)) for chunk in features.split(step)]).to(home)
+            if torch.compiler.is_compiling() or features.main.shape[0] == 1:
+                scores = self._score(cast(Supplied, features))
+            else:
+                scores = self._score_in_chunks(features)
+        return scores if scores.device == home else scores.to(home)
+
+    def _score_in_chunks(self, features: Features) -> Tensor:
+        """Products with large matrices want long chunks; on a CPU, other work wants ones that stay in cache."""
+        values = 2**19 if features.main.is_cpu and self._numbers_held() <= 2**19 else 2**22
+        step = max(1, values // max(features.widths.values()))
+        if len(features) <= step:
+            return self._score(cast(Supplied, features))
+        return torch.cat([self._score(cast(Supplied, chunk)) for chunk in features.split(step)])
+
+    def _numbers_held(self) -> int:
+        own = sum(tensor.numel() for tensor in self.tensors().values() if tensor is not None)
+        return own + sum(member._numbers_held() for member in self.members)
+
+    @property
+    def _like(self) -> Tensor | None:
+        """A fitted tensor, whose device and precision the features are brought to."""
+        names = self._fields(fitted=True)
+        return getattr(self, names[0]) if names else None
 
     def _readable(self, features: Features) -> Features:
         """The parts that this detector reads, checked against those it was fitted on."""
@@ -144,7 +160,8 @@ class Detector:
         return features.matching(self._widths, f"`{self.name}` detector")
 
     def require(self, available: Needs) -> None:
-        if missing := self.needs_of(available) & ~available:
+        if (needed := self.needs_of(available)) not in available:
+            missing = needed & ~available
             remedy = (
                 "It runs the model again: use it through oodscope.fit, with a model and raw inputs."
                 if Needs.GRADIENTS in missing
@@ -276,24 +293,37 @@ def detector_from(text: str) -> Detector:
     return detector(name, **options)
 
 
-def fit_together(detectors: Sequence[Detector], features: Features) -> None:
-    """Fit several detectors in one pass over the features, computing each shared statistic once."""
+def fit_together(detectors: Iterable[Detector | str], features: Features) -> list[Detector]:
+    """Fit several detectors in one pass over the features, computing each shared statistic once, and return them.
+
+    Each is a detector, which is fitted in place, or a name with any options, such as `"knn,k=10"`.
+    """
     _require_features(features)
-    summariser = summariser_for(detectors, features.parts)
+    if isinstance(detectors, str):
+        raise OodscopeError(f"fit_together takes a list of detectors, such as [{detectors!r}].")
+    chosen = [each if isinstance(each, Detector) else detector_from(str(each)) for each in detectors]
+    requests = _requests_of(chosen, features.parts)
     if not (finite := features.finite()).all():
         raise OodscopeError(
             f"Row {int((~finite).nonzero()[0])} of the features holds NaN or infinity. Mend or remove such rows."
         )
+    # A sample with room for every row needs no copy, since no detector changes or keeps its sample.
+    whole = {r: features.only(r.parts) for r in requests if isinstance(r, SampleOf) and r.size >= len(features)}
+    summariser = Summariser(request for request in requests if request not in whole)
     summariser.update(features)
     summary = summariser.finish()
-    for each in detectors:
-        each.learn(summary)
+    summary.samples |= whole
+    return [each.learn(summary) for each in chosen]
 
 
 def summariser_for(detectors: Sequence[Detector], available: Needs, also: Iterable[Request] = ()) -> Summariser:
+    return Summariser([*also, *_requests_of(detectors, available)])
+
+
+def _requests_of(detectors: Sequence[Detector], available: Needs) -> list[Request]:
     for each in detectors:
         each.require(available)
-    return Summariser([*also, *(request for each in detectors for request in each.requests(available))])
+    return [request for each in detectors for request in each.requests(available)]
 
 
 def separation(ordinary: Tensor, negatives: Tensor) -> float:

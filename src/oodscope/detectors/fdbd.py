@@ -4,6 +4,7 @@ from oodscope.detectors._shared import SHORTEST, head_of, lengths
 from oodscope.detectors.base import Detector, Supplied, fitted
 from oodscope.features import Needs
 from oodscope.stats.means import MeansOf
+from oodscope.stats.ordering import top_places
 from oodscope.stats.products import product
 from oodscope.stats.summary import Request, Summary
 
@@ -28,6 +29,6 @@ class DecisionBoundary(Detector, name="fdbd", needs=Needs.LOGITS | Needs.EMBEDDI
         self.factors = squares.rsqrt().where(apart, 0) / apart.sum(dim=1, keepdim=True).clamp_min(1)
 
     def _score(self, features: Supplied) -> Tensor:
-        top, predictions = features.logits.max(dim=1, keepdim=True)
-        distance = (top - features.logits).mul_(self.factors.index_select(0, predictions[:, 0])).sum(dim=1)
+        gaps = features.logits.amax(dim=1, keepdim=True) - features.logits
+        distance = gaps.mul_(self.factors.index_select(0, top_places(features.logits))).sum(dim=1)
         return -distance / lengths(features.embedding - self.centre).clamp_min(SHORTEST)

@@ -1,8 +1,9 @@
 import torch
 from torch import Tensor
 
+from oodscope.arrays import exp_
 from oodscope.detectors.base import Detector, Supplied
-from oodscope.detectors.softmax_baseline import log_odds_against_top
+from oodscope.detectors.softmax_baseline import below_top
 from oodscope.features import Needs
 from oodscope.stats.ordering import top_values
 
@@ -16,15 +17,14 @@ class GeneralisedEntropy(Detector, name="gen", needs=Needs.LOGITS):
 
     def _check_options(self) -> None:
         self._require_number("gamma", 1e-6, 100)
-        self._require_number("top", 1, whole=True)
+        self._require_number("top", 2, whole=True)
 
     def _score(self, features: Supplied) -> Tensor:
-        logits = features.logits
-        odds = log_odds_against_top(logits)[:, None]
+        gap, others = below_top(features.logits)
+        odds = exp_(others.clone()).sum(dim=1).log_().add_(gap)
         log_top = -torch.nn.functional.softplus(odds)
-        counted = top_values(logits, self.top) if self.top < logits.shape[1] else logits
-        behind = counted - counted.amax(dim=1, keepdim=True)
-        log_p = behind + log_top
+        counted = top_values(others, self.top - 1) if self.top < others.shape[1] else others
+        log_p = counted.add_((gap + log_top)[:, None])
+        log_rest = exp_(log_p.clone()).neg_().add_(1).log_()
         # For the top class 1 − p rounds to 0 while its power is still large, so it comes from the odds.
-        log_rest = (1 - log_p.clamp_min(-80).exp_()).log_().where(behind < 0, odds + log_top)
-        return log_p.add_(log_rest).mul_(self.gamma).exp_().sum(dim=1)
+        return exp_(log_rest.add_(log_p).mul_(self.gamma)).sum(dim=1) + (self.gamma * (odds + 2 * log_top)).exp()

@@ -1,16 +1,18 @@
 import math
 
+import torch
 from torch import Tensor
 
-from oodscope.detectors._shared import LARGE_SAMPLE
+from oodscope.detectors._shared import LARGE_SAMPLE, lengths
 from oodscope.detectors.base import Detector, Supplied, fitted
 from oodscope.features import Needs
 from oodscope.stats.density import principal_axes
-from oodscope.stats.mixture import Mixture, mixture_of_classes
-from oodscope.stats.products import product
+from oodscope.stats.mixture import mixture_of_classes
+from oodscope.stats.products import Staircase, product
 from oodscope.stats.summary import Request, Summary, classes_of
 
 MOST_NUMBERS = 2**26  # in all the covariances together
+COLUMNS_AT_ONCE = 4096
 
 
 class ClassMixture(Detector, name="gmm", needs=Needs.EMBEDDING):
@@ -48,5 +50,13 @@ class ClassMixture(Detector, name="gmm", needs=Needs.EMBEDDING):
     def _points(self, embedding: Tensor) -> Tensor:
         return product(embedding - self.centre, self.axes) if self.axes.numel() else embedding - self.centre
 
+    def _derive(self) -> None:
+        step = max(1, COLUMNS_AT_ONCE // self.means.shape[1])
+        self._groups = list(
+            zip(map(Staircase, self.whitening.split(step)), self.means[:, None].split(step), strict=True)
+        )
+
     def _score(self, features: Supplied) -> Tensor:
-        return -Mixture(self.whitening, self.means, self.log_weights).log_density(self._points(features.embedding))
+        points = self._points(features.embedding)
+        distances = torch.cat([lengths(whiten(points).sub_(means)) for whiten, means in self._groups])
+        return -(self.log_weights[:, None] - distances.square() / 2).logsumexp(dim=0)

@@ -1,5 +1,6 @@
 from torch import Tensor
 
+from oodscope.arrays import exp_
 from oodscope.detectors.base import Detector, Supplied, fitted
 from oodscope.features import Needs
 from oodscope.stats.means import MeansOf
@@ -22,6 +23,7 @@ class KLMatching(Detector, name="kl-matching", needs=Needs.LOGITS):
         self.log_templates = templates[counts > 0].log().clamp_min(LOG_FLOOR)
 
     def _score(self, features: Supplied) -> Tensor:
-        log_p = features.logits.log_softmax(dim=1).clamp_min_(LOG_FLOOR)
-        p = log_p.exp()
-        return log_p.mul_(p).sum(dim=1) - product(p, self.log_templates.T).amax(dim=1)
+        behind = (features.logits - features.logits.amax(dim=1, keepdim=True)).clamp_min_(LOG_FLOOR)
+        odds = exp_(behind.clone())  # the softmax, times `total`
+        total, nearest = odds.sum(dim=1), product(odds, self.log_templates.T).amax(dim=1)
+        return (behind.mul_(odds).sum(dim=1) - nearest) / total - total.log()

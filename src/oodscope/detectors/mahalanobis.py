@@ -8,7 +8,8 @@ from oodscope.arrays import full_precision, unit_rows
 from oodscope.detectors.base import Detector, Supplied, fitted
 from oodscope.features import Features, Needs
 from oodscope.stats.moments import Gaussians
-from oodscope.stats.products import product
+from oodscope.stats.ordering import top_places
+from oodscope.stats.products import Staircase, product
 from oodscope.stats.summary import MomentsOf, Request, Summary
 
 
@@ -44,13 +45,16 @@ class Mahalanobis(Detector, name="mahalanobis", needs=Needs.EMBEDDING):
     def _projection(self, gaussians: Gaussians) -> Tensor:
         return gaussians.whitening(self.shrinkage)
 
+    def _derive(self) -> None:
+        self._whiten = Staircase(self.whitening)
+
     def _whitened(self, features: Supplied) -> Tensor:
         rows = features.unit_embedding if self.normalised else features.embedding
-        return product(rows - self.centre, self.whitening)
+        return self._whiten(rows - self.centre)
 
     def _to_nearest(self, points: Tensor) -> Tensor:
         """A product finds the nearest mean; a difference then gives the way there, free of cancellation."""
-        nearest = product(points, self.means.T).sub_(self.half_lengths).argmax(dim=1)
+        nearest = top_places(product(points, self.means.T).sub_(self.half_lengths))
         return self.means.index_select(0, nearest).sub_(points)
 
     def _nearest(self, points: Tensor) -> Tensor:

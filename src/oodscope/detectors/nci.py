@@ -4,6 +4,7 @@ from oodscope.detectors._shared import SHORTEST, head_of, is_signed, lengths
 from oodscope.detectors.base import Detector, Supplied, fitted
 from oodscope.features import Needs
 from oodscope.stats.means import MeansOf
+from oodscope.stats.ordering import top_places
 from oodscope.stats.summary import Request, Summary
 
 
@@ -30,5 +31,5 @@ class CollapseInspired(Detector, name="nci", needs=Needs.LOGITS | Needs.EMBEDDIN
 
     def _score(self, features: Supplied) -> Tensor:
         centred = features.embedding - self.centre
-        along = self.weight.index_select(0, features.logits.argmax(dim=1)).mul_(centred).sum(dim=1)
+        along = self.weight.index_select(0, top_places(features.logits)).mul_(centred).sum(dim=1)
         return -along / lengths(centred).clamp_min(SHORTEST) - self.length_weight * features.embedding.abs().sum(dim=1)

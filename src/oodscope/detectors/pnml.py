@@ -5,7 +5,7 @@ from torch import Tensor
 from oodscope.detectors._shared import WithHead, lengths
 from oodscope.detectors.base import Supplied, fitted
 from oodscope.features import Needs
-from oodscope.stats.products import product
+from oodscope.stats.products import Staircase
 from oodscope.stats.summary import MomentsOf, Request, Summary
 from oodscope.stats.whitening import few_rows_shrinkage, whitening
 
@@ -30,10 +30,13 @@ class PredictiveRegret(WithHead, name="pnml"):
         scatter = (gaussians.total_covariance() + gaussians.centre.outer(gaussians.centre)) * summary.rows
         self.whitening = whitening(scatter, scatter.diagonal(), few_rows_shrinkage(scatter, summary.rows))
 
+    def _derive(self) -> None:
+        self._whiten = Staircase(self.whitening)
+
     def _score(self, features: Supplied) -> Tensor:
-        leverage = lengths(product(features.unit_embedding, self.whitening)).square()[:, None]
+        leverage = lengths(self._whiten(features.unit_embedding)).square()[:, None]
         log_p = self._logits(features.unit_embedding).log_softmax(dim=1).clamp_min_(-60)
-        p, powers = log_p.exp(), log_p * (leverage / (1 + leverage))
+        p, drop = log_p.exp(), log_p.mul_(leverage / (1 + leverage)).expm1_()  # p^κ − 1
         # What each term of Σ p / (p + (1 − p) p^κ) has above p: the sum itself would round to 1.
-        excess = p * (p - 1) * powers.expm1() / (p + (1 - p) * powers.exp())
+        excess = p * (p - 1) * drop / (p + (1 - p) * (1 + drop))
         return excess.sum(dim=1).log1p() / math.log(log_p.shape[1])

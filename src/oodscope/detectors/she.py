@@ -4,6 +4,7 @@ from oodscope.detectors._shared import warn_of_empty_classes
 from oodscope.detectors.base import Detector, Supplied, fitted
 from oodscope.features import Needs
 from oodscope.stats.means import MeansOf
+from oodscope.stats.ordering import top_places
 from oodscope.stats.summary import Request, Summary
 
 
@@ -20,4 +21,4 @@ class HopfieldEnergy(Detector, name="she", needs=Needs.LOGITS | Needs.EMBEDDING)
         warn_of_empty_classes(self.name, counts)
 
     def _score(self, features: Supplied) -> Tensor:
-        return -self.patterns.index_select(0, features.logits.argmax(dim=1)).mul_(features.embedding).sum(dim=1)
+        return -self.patterns.index_select(0, top_places(features.logits)).mul_(features.embedding).sum(dim=1)

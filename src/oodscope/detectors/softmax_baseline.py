@@ -7,26 +7,26 @@ are computed from the classes other than the top one, measured against the runne
 import torch
 from torch import Tensor
 
+from oodscope.arrays import exp_
 from oodscope.detectors.base import Detector, Supplied
 from oodscope.features import Needs
+from oodscope.stats.ordering import top_places
 
 LOG_TINY = -690.0  # exp of this is near the smallest float64
 
 
-def _below_top(logits: Tensor) -> tuple[Tensor, Tensor]:
-    """How far the runner-up trails the top logit, and every logit but the top less the runner-up."""
-    top, place = logits.max(dim=1, keepdim=True)
-    lowest = torch.finfo(logits.dtype).min
+def below_top(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """How far the runner-up trails the top logit; and the logits less the runner-up, the top one made very low."""
+    place, lowest = top_places(logits)[:, None], torch.finfo(logits.dtype).min
     others = logits.scatter(1, place, lowest)
     runner_up = others.amax(dim=1, keepdim=True).clamp_min(lowest / 2)
-    # Beyond −80 the terms are lost in rounding, and `exp` is slow where it underflows.
-    return (runner_up - top)[:, 0], others.sub_(runner_up).clamp_min_(-80)
+    return (runner_up - logits.gather(1, place))[:, 0], others.sub_(runner_up)
 
 
 def log_odds_against_top(logits: Tensor) -> Tensor:
     """log((1 − p) / p), for the largest softmax probability p."""
-    gap, others = _below_top(logits)
-    return others.exp_().sum(dim=1).log_().add_(gap)
+    gap, others = below_top(logits)
+    return exp_(others).sum(dim=1).log_().add_(gap)
 
 
 class MaxSoftmax(Detector, name="msp", needs=Needs.LOGITS):
@@ -40,8 +40,8 @@ class Entropy(Detector, name="entropy", needs=Needs.LOGITS):
     """Entropy of the softmax, −Σ p log p (Hendrycks & Gimpel 2017)."""
 
     def _score(self, features: Supplied) -> Tensor:
-        gap, others = _below_top(features.logits)
-        terms = others.exp()
+        gap, others = below_top(features.logits)
+        terms = exp_(others.clamp_min_(-80).clone())
         gap, total, moment = gap.double(), terms.sum(dim=1).double(), terms.mul_(others).sum(dim=1).double()
         odds = gap.exp() * total
         weighted = -gap * total - moment

@@ -3,7 +3,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from oodscope.arrays import unit_rows
+from oodscope.arrays import exp_, unit_rows
 from oodscope.detectors._shared import SHORTEST, head_of
 from oodscope.detectors.base import Detector, Supplied, fitted
 from oodscope.features import Needs
@@ -69,8 +69,8 @@ class WeightPerturbation(Detector, name="weiper", needs=Needs.EMBEDDING | Needs.
         counts, confidence = embedding.new_zeros(()), embedding.new_zeros(())
         for logits in self._noisy_logits(embedding):
             counts = counts + _histogram(logits.flatten(1), self.ranges[1])
-            behind = logits.sub_(logits.amax(dim=2, keepdim=True)).clamp_min_(-80)
-            confidence = confidence + behind.exp_().sum(dim=2).reciprocal_().sum(dim=1)
+            odds = exp_(logits.sub_(logits.amax(dim=2, keepdim=True)))
+            confidence = confidence + odds.sum(dim=2).reciprocal_().sum(dim=1)
         return _shares(_histogram(embedding, self.ranges[0])), _shares(counts), confidence / len(self.weights)
 
     def _score(self, features: Supplied) -> Tensor:

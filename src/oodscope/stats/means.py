@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from oodscope.features import Features
+from oodscope.stats.ordering import top_places
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ class Means:
 
     def _grouped(self, block: Features) -> tuple[Tensor, Tensor, int]:
         assert block.logits is not None
-        predictions, classes = block.logits.argmax(dim=1), block.logits.shape[1]
+        predictions, classes = top_places(block.logits), block.logits.shape[1]
         if self.request.what == "softmax":
             return block.logits.softmax(dim=1), predictions, classes
         assert block.embedding is not None

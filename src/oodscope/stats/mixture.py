@@ -6,14 +6,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from oodscope.stats.products import product
 from oodscope.stats.whitening import few_rows_shrinkage, whitening
 
 ITERATIONS = 100
 TOLERANCE = 1e-3
 TRIALS, TRIAL_ROWS = 4, 2000  # several starts on a sample find a better optimum than one on all rows, and sooner
 K_MEANS_STEPS = 10
-COLUMNS_AT_ONCE = 2048
+WELL_CONDITIONED = 0.01  # a covariance shrunk this much can be inverted in float32
 
 
 class Mixture(NamedTuple):
@@ -26,11 +25,7 @@ class Mixture(NamedTuple):
 
     def squared_distances(self, rows: Tensor) -> Tensor:
         """Components × rows."""
-        if self.whitening.ndim == 2:
-            return (rows @ self.whitening - self.means[:, None]).square().sum(dim=2)
-        step = max(1, COLUMNS_AT_ONCE // self.means.shape[1])
-        groups = zip(self.whitening.split(step), self.means.split(step), strict=True)
-        return torch.cat([(rows @ whiten - means[:, None]).square().sum(dim=2) for whiten, means in groups])
+        return (rows @ self.whitening - self.means[:, None]).square().sum(dim=2)
 
     def log_density(self, rows: Tensor) -> Tensor:
         return (self.log_weights[:, None] - self.squared_distances(rows) / 2).logsumexp(dim=0)
@@ -54,14 +49,16 @@ def mixture_of_classes(rows: Tensor, labels: Tensor, mean_square: Tensor, shrink
     """One Gaussian a class, with its own covariance. `rows` and `mean_square` are as for `fit_mixture`."""
     counts, width = labels.unique(return_counts=True)[1], rows.shape[1]
     whitenings, means = rows.new_empty(len(counts), width, width), rows.new_empty(len(counts), width)
-    mean_square = (mean_square + rows.square().mean(dim=0)).double()
+    mean_square = mean_square + torch.stack([part.square().sum(dim=0) for part in rows.split(1024)]).sum(0) / len(rows)
     for index, members in enumerate(labels.argsort(stable=True).split(counts.tolist())):
-        own = rows[members].double()
+        own = rows.index_select(0, members)
         mean = own.mean(dim=0)
-        covariance = product(own.sub_(mean).T, own).div_(len(own))
+        covariance = (own.sub_(mean).T @ own).div_(len(own))
         amount = few_rows_shrinkage(covariance, len(own) - 1) if shrinkage is None else shrinkage
-        whitenings[index] = whiten = whitening(covariance, mean_square, amount)
-        means[index] = mean @ whiten
+        if amount < WELL_CONDITIONED:
+            covariance = own.double().T @ own.double() / len(own)
+        whitenings[index] = whitening(covariance, mean_square.to(covariance), amount)
+        means[index] = mean @ whitenings[index]
     return Mixture(whitenings, means, (counts / len(rows)).log() + _log_constant(whitenings))
 
 
