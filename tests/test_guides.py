@@ -1,8 +1,9 @@
-"""Every command and Python block of the four guides, run in order on files of the names that they use."""
+"""Every command and Python block of the guides, run in order on files of the names that they use."""
 
 import re
 import shlex
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -12,6 +13,10 @@ import torch
 from command import run
 from sklearn.datasets import load_wine
 from synthetic import clusters, sound, tickets
+
+import oodscope
+from oodscope.detectors import REGISTRY
+from oodscope.recipes import RECIPES
 
 DOCS = Path(__file__).parents[1] / "docs"
 
@@ -49,11 +54,29 @@ def workspace(tmp_path, monkeypatch, photos, digits, trained):
     wine = load_wine(as_frame=True).frame
     wine.to_csv("measurements.csv", sep=";", decimal=",")
     wine[:9].drop(columns="target").to_excel("new-measurements.xlsx")
+    with mock.patch.dict(REGISTRY), mock.patch.dict(RECIPES):  # the examples define their own
+        yield
 
 
-@pytest.mark.parametrize("guide", ["text", "images", "audio", "embeddings", "training", "recipes"])
+def blocks_of(page):
+    return re.findall(r"```(sh|python)\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+
+
+def test_the_readme_and_the_file_format(model, digits, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    names = digits | {"model": model, "inputs": digits["test"][0]}
+    for page in (DOCS.parent / "README.md", DOCS / "file-format.md"):
+        (code,) = (code for language, code in blocks_of(page) if language == "python")
+        exec(code, names)
+    assert "'false_alarm': 0.05" in capsys.readouterr().out
+    assert list(oodscope.load("guard.safetensors", model).check(names["inputs"]).verdict) == list(
+        names["found"].verdict
+    )
+
+
+@pytest.mark.parametrize("guide", ["text", "images", "audio", "embeddings", "training", "recipes", "architecture"])
 def test_guide(guide, workspace):
-    blocks = re.findall(r"```(sh|python)\n(.*?)```", (DOCS / f"{guide}.md").read_text(encoding="utf-8"), re.DOTALL)
+    blocks = blocks_of(DOCS / f"{guide}.md")
     assert len(blocks) > 1
     for language, code in blocks:
         if language == "python":
