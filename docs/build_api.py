@@ -57,11 +57,11 @@ def _anchor(name: str, names: Container[str]) -> str:
 def _entry(name: str, thing: Any) -> Iterator[str]:
     node = _parsed(thing)
     yield f"### {name}\n"
+    is_callable = inspect.isfunction(thing) or inspect.isfunction(thing.__init__)
     if isinstance(thing, enum.EnumType):
         yield ", ".join(f"`{member}`" for member in thing.__members__) + "\n"
-    elif inspect.isfunction(getattr(thing, "__init__", None) if inspect.isclass(thing) else thing):
-        if name.startswith("oodscope.") and "Made by" not in thing.__doc__:
-            yield f"`{node.name}{_arguments(thing)}`\n"
+    elif is_callable and name.startswith("oodscope.") and "Made by" not in thing.__doc__:
+        yield f"`{node.name}{_arguments(thing)}`\n"
     yield _markdown(ast.get_docstring(node) or "")
     kinds = [kind for kind in getattr(thing, "__mro__", ()) if kind.__module__.startswith("oodscope")]
     members = {own: text for kind in reversed(kinds) for own, text in _members(kind)}

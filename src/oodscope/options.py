@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from oodscope.errors import OodscopeError
 
 Thing = TypeVar("Thing")
-LARGEST = {Real: sys.float_info.max, Integral: 2**64}
+LARGEST: dict[type, float] = {Real: sys.float_info.max, Integral: 2**64}
 
 
 def named(registry: Mapping[str, Thing], name: object, what: str) -> Thing:
@@ -33,6 +33,13 @@ def number(value: Any, what: str, least: float, most: float = math.inf) -> float
 
 def whole_number(value: Any, what: str, least: float, most: float = math.inf) -> int:
     return int(_within(value, Integral, "whole number", what, least, most))
+
+
+def share(value: Any, what: str, example: float) -> float:
+    """A rate or chance, which cannot be 0 or 1."""
+    if not (isinstance(value, Real) and 1e-9 < value < 1):  # type: ignore[operator]
+        raise OodscopeError(f"{what} must lie between 0 and 1, such as {example} for {example:.0%}, not {value!r}.")
+    return float(value)
 
 
 def choice(value: Thing, what: str, choices: Iterable[object]) -> Thing:

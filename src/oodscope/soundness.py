@@ -7,13 +7,12 @@ A checksum shows that a file is as it was written, but not that its writer was r
 import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 import torch
 
-from oodscope import storage
+from oodscope import progress, storage
 from oodscope.errors import OodscopeError
 from oodscope.features import Features
 
@@ -27,7 +26,7 @@ def require(holds: object, what: str) -> None:
 
 def require_types(record: Any) -> None:
     """The fields of a dataclass that JSON gave, and of those inside it, must be what their annotations say."""
-    hints = _hints(type(record))
+    hints = get_type_hints(type(record))
     for field in dataclasses.fields(record):
         if field.init:
             require(is_of(getattr(record, field.name), hints[field.name]), f"`{field.name}`")
@@ -58,12 +57,10 @@ def rehearse(score: Callable[[Features], Any], widths: Mapping[str, int]) -> Non
     require(widths and all(0 < width <= MOST_WIDTH for width in widths.values()), "widths")
     parts = {name: torch.linspace(1, 2, 3 * width).view(3, width) for name, width in widths.items()}
     try:
-        scores = score(Features(parts.get("embedding"), parts.get("logits"), layers=storage.unnest("layers", parts)))
+        with progress.shown(False):
+            scores = score(
+                Features(parts.get("embedding"), parts.get("logits"), layers=storage.unnest("layers", parts))
+            )
     except OodscopeError as error:  # whose remedy is for other data
         raise ValueError("its parts do not fit each other") from error
     require(tuple(scores.shape) == (3,), "scores")
-
-
-@cache
-def _hints(kind: type) -> dict[str, Any]:
-    return get_type_hints(kind)

@@ -26,11 +26,10 @@ def inspect(guard: "Guard") -> None:
     require(all(each.ndim == 1 and each.dtype == np.int64 for each in vars(guard.used).values()), "row hashes")
     _inspect_calibration(guard.calibration, classes)
     _inspect_statistics(guard)
-    with progress.shown(False):
-        if not scorer.reruns_model:
-            rehearse(lambda features: guard.check(features).p_value, scorer.widths)
-        elif scorer.style is not None:
-            rehearse(scorer.style.score, scorer.widths)
+    if not scorer.reruns_model:
+        rehearse(lambda features: guard.check(features).p_value, scorer.widths)
+    elif scorer.style is not None:
+        rehearse(scorer.style.score, scorer.widths)
     guard.describe()
 
 

@@ -9,13 +9,12 @@ procedure). The starts are fixed before the rows are seen: that is what keeps th
 
 import math
 from dataclasses import dataclass, replace
-from numbers import Real
 from typing import Self
 
 import numpy as np
 
+from oodscope import options
 from oodscope.arrays import Array
-from oodscope.errors import OodscopeError
 
 STARTS = {1e-4: 0.05, 1 / 32: 0.1, 1 / 4: 0.2, 1: 0.4, 4: 0.2, math.inf: 0.05}
 """1 − cut as a multiple of the error rate, and that start's share. A calibrated confidence passes most easily near
@@ -29,9 +28,8 @@ def certified_cut(confidence: Array, correct: Array, error_rate: float, assuranc
 
 
 def require_target(error_rate: float, assurance: float) -> None:
-    for name, value, example in (("error_rate", error_rate, "0.01 for 1%"), ("assurance", assurance, "0.95 for 95%")):
-        if not (isinstance(value, Real) and 1e-9 < value < 1):
-            raise OodscopeError(f"{name} must lie between 0 and 1, such as {example}, not {value!r}.")
+    options.share(error_rate, "error_rate", 0.01)
+    options.share(assurance, "assurance", 0.95)
 
 
 @dataclass(frozen=True)
