@@ -14,7 +14,7 @@ from synthetic import clusters
 import oodscope
 from oodscope import Features, OodscopeError
 from oodscope.stats.means import Means, MeansOf
-from oodscope.stats.products import Staircase, as_staircase
+from oodscope.stats.products import Whitener
 
 
 def world(rows, seed):
@@ -299,18 +299,12 @@ def test_means_of_shards_merge(what):
     torch.testing.assert_close(merged.finish(), request.of(TRAIN).finish(), rtol=1e-5, atol=1e-6)
 
 
-@pytest.mark.parametrize("shape", [(300, 300), (300, 130), (3, 200, 200), (130, 300)])
+@pytest.mark.parametrize("shape", [(300, 300), (300, 130), (3, 200, 200)])
 @pytest.mark.parametrize("triangular", [True, False])
-def test_a_staircase_gives_the_plain_product(shape, triangular):
+def test_skipping_zeros_gives_the_plain_product(shape, triangular):
     matrix, rows = torch.randn(shape).double(), torch.randn(70, shape[-2]).double()
-    matrix = matrix.triu(shape[-1] - shape[-2]) if triangular else matrix
-    torch.testing.assert_close(Staircase(matrix)(rows), rows @ matrix)
-
-
-def test_a_subspace_as_a_staircase_is_the_same_subspace():
-    axes = torch.linalg.qr(torch.randn(50, 20).double()).Q
-    turned = as_staircase(axes)
-    torch.testing.assert_close(turned @ turned.T, axes @ axes.T)
+    matrix = matrix.triu() if triangular else matrix
+    torch.testing.assert_close(Whitener(matrix)(rows), rows @ matrix)
 
 
 @pytest.mark.parametrize("name", ["msp", "entropy", "gen", "kl-matching", "ash", "scale", "fdbd", "mahalanobis"])

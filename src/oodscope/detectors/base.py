@@ -17,6 +17,7 @@ from oodscope.metrics.ranking import evaluate_scores
 from oodscope.models.layers import Layers
 from oodscope.models.view import View
 from oodscope.options import choice, named, number, parse, require_options, whole_number
+from oodscope.soundness import rehearse
 from oodscope.stats.summary import Request, SampleOf, Summariser, Summary
 
 REGISTRY: dict[str, type["Detector"]] = {}
@@ -238,7 +239,10 @@ class Detector:
     def load(path: storage.PathLike) -> "Detector":
         """Open a saved detector, on the CPU."""
         with storage.reading_tensors(path, "detector") as (content, tensors):
-            return Detector.restore(content, tensors)
+            restored = Detector.restore(content, tensors)
+            if restored._widths is not None and not isinstance(restored, ModelDetector):
+                rehearse(restored.score, restored._widths)
+            return restored
 
     def _require_number(self, option: str, least: float, most: float = math.inf, whole: bool = False) -> None:
         """Check an option, unless it is None and that is its default; store it as a plain number."""

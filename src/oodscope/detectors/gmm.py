@@ -8,7 +8,7 @@ from oodscope.detectors.base import Detector, Supplied, fitted
 from oodscope.features import Needs
 from oodscope.stats.density import principal_axes
 from oodscope.stats.mixture import mixture_of_classes
-from oodscope.stats.products import Staircase, product
+from oodscope.stats.products import Whitener, product
 from oodscope.stats.summary import Request, Summary, classes_of
 
 MOST_NUMBERS = 2**26  # in all the covariances together
@@ -53,7 +53,7 @@ class ClassMixture(Detector, name="gmm", needs=Needs.EMBEDDING):
     def _derive(self) -> None:
         step = max(1, COLUMNS_AT_ONCE // self.means.shape[1])
         self._groups = list(
-            zip(map(Staircase, self.whitening.split(step)), self.means[:, None].split(step), strict=True)
+            zip(map(Whitener, self.whitening.split(step)), self.means[:, None].split(step), strict=True)
         )
 
     def _score(self, features: Supplied) -> Tensor:

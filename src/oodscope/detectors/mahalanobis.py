@@ -9,7 +9,7 @@ from oodscope.detectors.base import Detector, Supplied, fitted
 from oodscope.features import Features, Needs
 from oodscope.stats.moments import Gaussians
 from oodscope.stats.ordering import top_places
-from oodscope.stats.products import Staircase, product
+from oodscope.stats.products import Whitener, product
 from oodscope.stats.summary import MomentsOf, Request, Summary
 
 
@@ -46,7 +46,7 @@ class Mahalanobis(Detector, name="mahalanobis", needs=Needs.EMBEDDING):
         return gaussians.whitening(self.shrinkage)
 
     def _derive(self) -> None:
-        self._whiten = Staircase(self.whitening)
+        self._whiten = Whitener(self.whitening)
 
     def _whitened(self, features: Supplied) -> Tensor:
         rows = features.unit_embedding if self.normalised else features.embedding

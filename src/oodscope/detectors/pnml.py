@@ -5,7 +5,7 @@ from torch import Tensor
 from oodscope.detectors._shared import WithHead, lengths
 from oodscope.detectors.base import Supplied, fitted
 from oodscope.features import Needs
-from oodscope.stats.products import Staircase
+from oodscope.stats.products import Whitener
 from oodscope.stats.summary import MomentsOf, Request, Summary
 from oodscope.stats.whitening import few_rows_shrinkage, whitening
 
@@ -31,7 +31,7 @@ class PredictiveRegret(WithHead, name="pnml"):
         self.whitening = whitening(scatter, scatter.diagonal(), few_rows_shrinkage(scatter, summary.rows))
 
     def _derive(self) -> None:
-        self._whiten = Staircase(self.whitening)
+        self._whiten = Whitener(self.whitening)
 
     def _score(self, features: Supplied) -> Tensor:
         leverage = lengths(self._whiten(features.unit_embedding)).square()[:, None]

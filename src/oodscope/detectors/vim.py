@@ -7,7 +7,7 @@ from oodscope.detectors._shared import SHORTEST, head_of, lengths, positive_mean
 from oodscope.detectors.base import Detector, Supplied, fitted
 from oodscope.errors import OodscopeError
 from oodscope.features import Needs
-from oodscope.stats.products import Staircase, as_staircase
+from oodscope.stats.products import product
 from oodscope.stats.summary import MomentsOf, Request, SampleOf, Summary
 
 
@@ -32,7 +32,7 @@ class Residual(Detector, name="residual", needs=Needs.EMBEDDING | Needs.HEAD):
         offset = gaussians.centre - self.origin
         variances, axes = torch.linalg.eigh(gaussians.total_covariance() + offset.outer(offset))
         rank = min(summary.rows, int((variances > 1e-10 * variances[-1]).sum()))
-        self.residual_axes = as_staircase(axes[:, : len(axes) - self._kept(len(axes), rank)])
+        self.residual_axes = axes[:, : len(axes) - self._kept(len(axes), rank)]
 
     def _kept(self, width: int, rank: int) -> int:
         if self.dimensions is None:
@@ -45,11 +45,8 @@ class Residual(Detector, name="residual", needs=Needs.EMBEDDING | Needs.HEAD):
             )
         return self.dimensions
 
-    def _derive(self) -> None:
-        self._project = Staircase(self.residual_axes)
-
     def _residual(self, embedding: Tensor) -> Tensor:
-        return lengths(self._project(embedding - self.origin))
+        return lengths(product(embedding - self.origin, self.residual_axes))
 
     def _score(self, features: Supplied) -> Tensor:
         return self._residual(features.embedding)
@@ -69,7 +66,6 @@ class VirtualLogit(Residual, name="vim", needs=Needs.LOGITS | Needs.EMBEDDING | 
         assert sample.logits is not None
         top_logit = positive_mean(self.name, "top logit", sample.logits.amax(dim=1))
         self.origin, self.residual_axes = self.origin.to(sample.main), self.residual_axes.to(sample.main)
-        self._derive()
         self.scale = top_logit / self._residual(sample.main).mean().clamp_min(SHORTEST)
 
     def _score(self, features: Supplied) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 LARGE = 3 * 10**9  # multiplications; below this, waking a second library's threads costs more than it saves
-STEP_COLUMNS = 64
+STRIP = 64  # the fewest rows and columns of a product that runs at full speed
 
 
 def is_large(left: Tensor, right: Tensor) -> bool:
@@ -29,33 +29,22 @@ def product(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
     return torch.mm(left, right, out=out)
 
 
-class Staircase:
-    """Multiplies by a D×d matrix, or a stack of them, and skips the zeros if the last d rows are upper triangular."""
+class Whitener:
+    """Multiplies by a matrix, or a stack of them. If they are upper triangular, it skips most of the zeros."""
 
     def __init__(self, matrix: Tensor) -> None:
-        self._matrix = matrix
-        rows, columns = matrix.shape[-2:]
-        step = max(STEP_COLUMNS, math.ceil(columns / 8))
-        steps = [(matrix[..., at : at + step], rows - columns + at + step) for at in range(0, columns, step)]
-        has_zeros = len(steps) > 1 and rows >= columns and not any(part[..., end:, :].any() for part, end in steps)
-        self._steps = [part[..., :end, :] for part, end in steps] if has_zeros else []
+        self._matrix, width = matrix, matrix.shape[-1]
+        step = max(STRIP, math.ceil(width / 8))
+        strips = [(matrix[..., at : at + step], at + step) for at in range(0, width, step)]
+        worthwhile = matrix.is_cpu and matrix.shape[-2] == width > step
+        triangular = worthwhile and not any(strip[..., end:, :].any() for strip, end in strips)
+        self._strips = [strip[..., :end, :] for strip, end in strips] if triangular else []
 
     def __call__(self, rows: Tensor) -> Tensor:
         multiply = product if self._matrix.ndim == 2 else torch.matmul
-        if (
-            torch.compiler.is_compiling()
-            or not (self._steps and rows.is_cpu)
-            or len(rows) * self._matrix.numel() < 2**21
-        ):
+        if torch.compiler.is_compiling() or not self._strips or len(rows) < STRIP:
             return multiply(rows, self._matrix)
-        return torch.cat([multiply(rows[:, : step.shape[-2]], step) for step in self._steps], dim=-1)
-
-
-def as_staircase(axes: Tensor) -> Tensor:
-    """Other orthonormal columns for the same subspace, with the zeros that `Staircase` skips."""
-    rows, columns = axes.shape
-    turn: Tensor = torch.linalg.qr(axes[-columns:].flip(0).T).Q
-    return (axes @ turn.flip(1)).triu_(columns - rows)
+        return torch.cat([multiply(rows[:, : strip.shape[-2]], strip) for strip in self._strips], dim=-1)
 
 
 def scratch(like: Tensor, rows: int, columns: int) -> Tensor:
