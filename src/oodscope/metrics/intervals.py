@@ -22,6 +22,15 @@ def wilson(hits: int, rows: int) -> Interval:
     return Interval(max(0.0, centre - half), min(1.0, centre + half))
 
 
+def around_auroc(auroc: float, variance: float, rows: int) -> Interval:
+    """On the logit scale, so that it stays sound near 0 and 1."""
+    if auroc in (0, 1):
+        return bounded(auroc, auroc, rows)
+    reach = Z * math.sqrt(variance) / (auroc * (1 - auroc))
+    low, high = (1 / (1 + (1 - auroc) / auroc * math.exp(side * reach)) for side in (1, -1))
+    return bounded(low, high, rows)
+
+
 def bootstrap(resample: Callable[[np.random.Generator], Mapping[str, float]], rows: int) -> dict[str, Interval]:
     """Percentile intervals of what `resample` measures. Seeded, so the same scores give the same interval."""
     random = np.random.default_rng(0)

@@ -1,6 +1,5 @@
 """How well a score separates in-distribution (ID) inputs from out-of-distribution (OOD) ones."""
 
-import math
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Self
@@ -9,7 +8,7 @@ import numpy as np
 
 from oodscope.arrays import Array, as_array
 from oodscope.errors import OodscopeError
-from oodscope.metrics.intervals import Interval, Z, bootstrap, bounded
+from oodscope.metrics.intervals import Interval, around_auroc, bootstrap
 
 
 @dataclass(frozen=True, eq=False)
@@ -128,13 +127,8 @@ class Ranking:
 
     @cached_property
     def auroc_interval(self) -> Interval:
-        """DeLong's 95% interval, on the logit scale so that it stays sound near 0 and 1."""
-        auroc, rows = self.auroc, min(self.n_id, self.n_ood)
-        if auroc in (0, 1):
-            return bounded(auroc, auroc, rows)
-        reach = Z * math.sqrt(self.tally.auroc_variance()) / (auroc * (1 - auroc))
-        low, high = (1 / (1 + (1 - auroc) / auroc * math.exp(side * reach)) for side in (1, -1))
-        return bounded(low, high, rows)
+        """DeLong's 95% interval."""
+        return around_auroc(self.auroc, self.tally.auroc_variance(), min(self.n_id, self.n_ood))
 
     @cached_property
     def intervals(self) -> dict[str, Interval]:
