@@ -20,7 +20,7 @@ def numbered(rows, texts=False):
     numbers = torch.arange(float(rows))[:, None].split(37)
     raw = (Items("text", [str(int(each)) for each in batch]) if texts else batch for batch in numbers)
     seen = (
-        Observation(Features(batch), inputs, batch[:, 0].long().numpy() % 3, np.arange(len(batch)), 0, {})
+        Observation(inputs, batch[:, 0].long().numpy() % 3, np.arange(len(batch)), 0, {}, Features(batch))
         for batch, inputs in zip(numbers, raw, strict=True)
     )
     return Holdout.batches(seen, True, "data")

@@ -68,7 +68,8 @@ def test_false_alarms_stay_rare_with_a_small_holdout(tied, promise):
 
 @pytest.mark.parametrize("at", [0, 9000])
 @pytest.mark.parametrize(
-    ("share", "misread", "kind"), [(1, 0.35, "style"), (0.2, 0.8, "new classes"), (1, 0.9, "new classes")]
+    ("share", "misread", "kind"),
+    [(1, 0.55, "style"), (0.3, 0.2, "style"), (0.2, 0.8, "new classes"), (1, 0.9, "new classes")],
 )
 def test_a_change_is_soon_found_placed_and_named(at, share, misread, kind):
     random = np.random.default_rng(1)
@@ -129,7 +130,7 @@ def test_the_command_monitors_across_runs_and_flags(tmp_path, monkeypatch):
     rows[1300::3] += 9
     np.save("monday.npy", rows[1000:1300])
     np.save("tuesday.npy", rows[1300:])
-    quiet, drifted = (run("check", "guard", day, "--monitor-state", "state") for day in ("monday.npy", "tuesday.npy"))
+    quiet, drifted = (run("check", "guard", day, "--drift-state", "state") for day in ("monday.npy", "tuesday.npy"))
     assert quiet.status == 0 and "No drift alarm in 300 inputs" in quiet.err
     assert drifted.status == 4 and str(guard.monitor().update(guard.check(rows[1000:]))) in drifted.err
     assert "new classes since about input 300;" in drifted.err and len(drifted.out.splitlines()) == 301

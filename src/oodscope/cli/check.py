@@ -31,13 +31,13 @@ def check(
     false_discovery: Annotated[
         float | None, typer.Option(help="Add a column `flagged`: novel inputs, of which about this share is ordinary.")
     ] = None,
-    monitor: Annotated[
-        bool, typer.Option("--monitor", help="Raise an alarm if DATA, which must be in order of arrival, drifts.")
+    drift: Annotated[  # not --monitor, which torchrun would take for one of its own options
+        bool, typer.Option("--drift", help="Monitor DATA, which must be in order of arrival, for drift.")
     ] = False,
-    monitor_state: Annotated[
+    drift_state: Annotated[
         Path | None, typer.Option(help="Monitor, going on from this file if it exists, and save to it.")
     ] = None,
-    monitor_false_alarm: Annotated[
+    drift_false_alarm: Annotated[
         float | None, typer.Option(help="Monitor, with this chance of ever raising a false alarm; by default 0.05.")
     ] = None,
     input_column: shared.InputColumn = None,
@@ -48,7 +48,7 @@ def check(
     batch_size: shared.BatchSize = None,
 ) -> None:
     """Give each input a verdict. Exits with 4 after a drift alarm, or else with 3 if any input is invalid."""
-    shared.check_outputs([out, report, monitor_state], [guard, data, model, weights, examples])
+    shared.check_outputs([out, report, drift_state], [guard, data, model, weights, examples])
     chosen = format or (out.suffix.lower().lstrip(".") if out else "") or Format.CSV
     if chosen not in list(Format):
         raise OodscopeError(f"Cannot tell the format of {out}. End it in .csv, .jsonl or .parquet, or give --format.")
@@ -63,10 +63,10 @@ def check(
     with Team.launched() as team, ExitStack() as stack:
         opened = shared.open_guard(guard, model, weights, preprocess, device)
         job = Checking(opened, team, false_discovery=false_discovery)
-        if monitor or monitor_state is not None or monitor_false_alarm is not None:
-            job.monitor = opened.monitor() if monitor_false_alarm is None else opened.monitor(monitor_false_alarm)
+        if drift or drift_state is not None or drift_false_alarm is not None:
+            job.monitor = opened.monitor() if drift_false_alarm is None else opened.monitor(drift_false_alarm)
             job.on_alarm = lambda alarm: shared.say(f"Drift alarm. {alarm}")
-            if monitor_state is not None and monitor_state.exists() and job.monitor.resume(monitor_state).alarm:
+            if drift_state is not None and drift_state.exists() and job.monitor.resume(drift_state).alarm:
                 shared.say(f"Drift alarm from an earlier run. {job.monitor.alarm}")
             if data.is_dir():
                 shared.say("The monitor takes files in the order of their paths, which must be that of their arrival.")
@@ -87,8 +87,8 @@ def check(
         WRITERS[chosen](rows, stream)
     if review is not None and report is not None:
         review.write_html(report)
-    if job.monitor is not None and monitor_state is not None:
-        job.monitor.save(monitor_state)
+    if job.monitor is not None and drift_state is not None:
+        job.monitor.save(drift_state)
     shared.say(", ".join(f"{count:,} {verdict}" for verdict, count in job.counts.items()))
     if job.monitor is not None:
         if job.monitor.alarm:

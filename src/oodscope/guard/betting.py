@@ -37,7 +37,8 @@ class Bets:
     def log_gains(self, p_values: Array) -> Array:
         """From rows × signals to rows × signals × tails × shares."""
         hit = (p_values[..., None] <= self.limits)[..., None]
-        return np.where(hit, np.log(1 - SHARES + SHARES / self.rates[:, None]), np.log(1 - SHARES))
+        gains: Array = np.where(hit, np.log(1 - SHARES + SHARES / self.rates[:, None]), np.log(1 - SHARES))
+        return gains
 
 
 def log_wealths(log_wealth: Array, log_gains: Array, rows_before: int) -> Array:

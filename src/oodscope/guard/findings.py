@@ -2,12 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
-from numbers import Real
 
 import numpy as np
 
+from oodscope import options
 from oodscope.arrays import Array
-from oodscope.errors import OodscopeError
 
 VERDICTS = ("known", "shifted", "novel", "invalid")
 NUMBERS = ("confidence", "softmax", "score", "p_value", "shift_score", "shift_p_value")
@@ -60,16 +59,11 @@ class Findings:
     def flagged(self, false_discovery: float) -> Array:
         """Which inputs to treat as novel so that, on average, at most this share of those flagged is ordinary
         (Benjamini–Hochberg). Unlike a verdict, this depends on the whole batch. Invalid inputs are left out."""
-        require_false_discovery(false_discovery)
+        options.share(false_discovery, "The false discovery rate", "0.1 for 10%")
         ascending = np.sort(self.p_value[self.verdict != "invalid"])
         passing = ascending[ascending * len(ascending) <= false_discovery * np.arange(1, len(ascending) + 1)]
-        return self.p_value <= passing.max(initial=-1)
+        return self.p_value <= float(passing.max(initial=-1))
 
     def counts(self) -> dict[str, int]:
         """How many inputs got each verdict."""
         return {verdict: int((self.verdict == verdict).sum()) for verdict in VERDICTS}
-
-
-def require_false_discovery(rate: float) -> None:
-    if not (isinstance(rate, Real) and 0 < float(rate) < 1):
-        raise OodscopeError(f"The false discovery rate must lie between 0 and 1, such as 0.1 for 10%, not {rate!r}.")

@@ -132,8 +132,8 @@ def fit(
         held = Holdout.of_parts(in_order(Holdout.collect(held_out_rows, most), held_source, team), most)
         promise.require_rows(len(held))
         tuning.check(held, promise)
-        stated, pretrained = source.classes or held_source.classes, extractor and extractor.adapter.classes
-        order = _class_order(held, labels, classes, stated, pretrained)
+        pretrained = None if extractor is None else extractor.adapter.classes
+        order = _class_order(held, labels, classes, source.classes or held_source.classes, pretrained)
         scale = extractor is None and source.columns is not None and source.columns.holding == "numbers"
         learner = Learner(chosen, held, order, stored=extractor is None, fixed_classes=classes is not None, scale=scale)
         learner.learn(training, team)
@@ -163,8 +163,9 @@ def _in_every_process(guard: Guard | None, attachment: Attachment | None, team: 
     """The leader's guard, attached to each process's own model. The scorer travels as it is saved."""
     if guard is not None and team.size == 1:
         return guard
-    others = [each.name for each in fields(Guard) if each.name not in ("scorer", "attachment")]
-    sent = team.broadcast(guard and (guard.scorer.export(), {name: getattr(guard, name) for name in others}))
+    others = [each.name for each in fields(Guard) if each.init and each.name not in ("scorer", "attachment")]
+    own = None if guard is None else (guard.scorer.export(), {name: getattr(guard, name) for name in others})
+    sent = team.broadcast(own)
     assert sent is not None
     return guard or Guard(Scorer.restore(*sent[0]), attachment=attachment, **sent[1])
 

@@ -21,6 +21,7 @@ BLOCK_ROWS = 1024
 LOOK_EVERY, LONGEST_NAMING = 10, 150  # inputs after the evidence for a change is in
 CLEAR = 3.0  # standard errors by which one kind must lead, to be named before that
 UNUSUAL, NOVEL = 0.01, 0.05  # p-values
+MUCH = 0.3
 
 
 @dataclass(frozen=True)
@@ -100,18 +101,13 @@ class Monitor:
         return taken
 
     def _named(self, must: bool) -> Alarm | None:
-        """A handful of inputs can prove a change, but not its kind. Both kinds look unusual in style, and some of
-        another style are taken for novel, so the unusual inputs since the change vote: are most of them novel?"""
+        """A handful of inputs can prove a change, but not its kind, so this waits for a clear sign unless it `must`."""
         gains = self._bets.log_gains(self._recent).reshape(len(self._recent), -1)
         start = int(gains[::-1].cumsum(axis=0)[::-1].max(axis=1).argmax())
-        p_values = self._recent[start:]
-        unusual = p_values[p_values.min(axis=1) <= max(UNUSUAL, self._bets.limits[0])]
-        lead = 2 * int((unusual[:, 0] <= max(NOVEL, self._bets.limits[0])).sum()) - len(unusual)
-        has_style = len(self._rankings) > 1
-        if has_style and not must and abs(lead) <= CLEAR * math.sqrt(len(unusual)):
+        sign = _sign_of_style(self._recent[start:], self._bets.limits[0]) if len(self._rankings) > 1 else -math.inf
+        if abs(sign) <= CLEAR and not must:
             return None
-        kind: Literal["style", "new classes"] = "style" if has_style and lead <= 0 else "new classes"
-        return Alarm(kind, int(self._positions[-1]), int(self._positions[start]))
+        return Alarm("style" if sign >= 0 else "new classes", int(self._positions[-1]), int(self._positions[start]))
 
     def save(self, path: storage.PathLike) -> None:
         """Write the state as one small safetensors file, which holds no inputs."""
@@ -139,7 +135,8 @@ class Monitor:
                     f"{path} was begun with a false-alarm chance of {content['false_alarm']}, not "
                     f"{self.false_alarm}. Ask for the same, or start afresh with a new file."
                 )
-            log_wealth, recent, positions = (tensors[name].numpy() for name in ("log_wealth", "recent", "positions"))
+            log_wealth, recent = (tensors[name].double().numpy() for name in ("log_wealth", "recent"))
+            positions = tensors["positions"].long().numpy()
             inputs, valid, convinced_after = content["inputs"], content["valid"], content["convinced_after"]
             alarm = None if content["alarm"] is None else Alarm(**content["alarm"])
             counts = [inputs, valid, 0 if convinced_after is None else convinced_after]
@@ -147,12 +144,25 @@ class Monitor:
             if not (
                 all(type(count) is int and 0 <= count < 2**62 for count in counts)
                 and (alarm is None or alarm.kind in ("style", "new classes"))
-                and (log_wealth.shape, log_wealth.dtype) == (self._log_wealth.shape, np.float64)
-                and (positions.ndim, positions.dtype) == (1, np.int64)
-                and recent.shape == (len(positions), len(self._rankings))
+                and log_wealth.shape == self._log_wealth.shape
+                and recent.shape == (*positions.shape, len(self._rankings)) == (positions.size, len(self._rankings))
                 and (log_wealth < np.inf).all()
             ):
                 raise ValueError("its parts do not fit together")
         self.alarm, self.inputs, self._valid, self._convinced_after = alarm, inputs, valid, convinced_after
         self._log_wealth, self._recent, self._positions = log_wealth, recent, positions
         return self
+
+
+def _sign_of_style(p_values: Array, least: float) -> float:
+    """From the p-values since the change, in standard errors; negative for new classes.
+
+    New classes look unusual in style too, and a model takes some inputs of another style for novel. What tells
+    them apart is the unusual inputs that are not novel: whether they outnumber the others, or fill much of the stream.
+    """
+    unusual = p_values[p_values.min(axis=1) <= max(UNUSUAL, least)]
+    restyled, rows = int((unusual[:, 0] > max(NOVEL, least)).sum()), len(p_values)
+    return max(
+        (2 * restyled - len(unusual)) / math.sqrt(max(1, len(unusual))),
+        (restyled - MUCH * rows) / math.sqrt(MUCH * (1 - MUCH) * rows),
+    )
