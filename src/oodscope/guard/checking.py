@@ -31,7 +31,7 @@ class Checking:
     def rows(self, data: Any, batch_size: int | None) -> Iterator[dict[str, Array]]:
         """Batches of columns in the order of the data. Only the leader gets any."""
         if self.false_discovery is not None:
-            options.share(self.false_discovery, "--false-discovery", "0.1 for 10%")  # now, not after the last input
+            options.share(self.false_discovery, "--false-discovery", 0.1)  # now, not after the last input
         stream = self.guard.stream(own_part(data, self.team), batch_size=batch_size)
         batches = self._noted(self.team.in_turn((seen if self.review else None, found) for seen, found in stream))
         if self.false_discovery is None:

@@ -59,7 +59,7 @@ class Findings:
     def flagged(self, false_discovery: float) -> Array:
         """Which inputs to treat as novel so that, on average, at most this share of those flagged is ordinary
         (Benjamini–Hochberg). Unlike a verdict, this depends on the whole batch. Invalid inputs are left out."""
-        options.share(false_discovery, "The false discovery rate", "0.1 for 10%")
+        options.share(false_discovery, "The false discovery rate", 0.1)
         ascending = np.sort(self.p_value[self.verdict != "invalid"])
         passing = ascending[ascending * len(ascending) <= false_discovery * np.arange(1, len(ascending) + 1)]
         return self.p_value <= float(passing.max(initial=-1))
