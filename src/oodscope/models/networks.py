@@ -78,17 +78,21 @@ def convnet(shape: tuple[int, ...] = (3, 32, 32), classes: int = 10, *, width: i
             f"`convnet` takes C×H×W images of at least 8×8, not the shape {shape}. For rows, use `mlp`."
         )
     width = options.whole_number(width, "width", 1, 1024)
+    sides, blocks = shape[1:], [_block(shape[0], width, 5, pool=True)]
+    while max(sides) >= 40 and min(sides) >= 16:  # a larger image is halved more often
+        sides = tuple(side // 2 for side in sides)
+        blocks.append(_block(width, width, pool=True))
+    blocks += [
+        _block(width, 2 * width, pool=True),
+        _block(2 * width, 4 * width),
+        _block(4 * width, 4 * width, pool=True),
+    ]
+    values = 4 * width * math.prod(side // 8 for side in sides)
     return _convolutional(
         standardise=_Standardise(),
-        block1=_block(shape[0], width, 5, pool=True),
-        block2=_block(width, 2 * width, pool=True),
-        block3=_block(2 * width, 4 * width),
-        block4=_block(4 * width, 4 * width, pool=True),
+        **{f"block{n}": block for n, block in enumerate(blocks, 1)},
         hidden=nn.Sequential(
-            nn.Flatten(),
-            nn.Linear(4 * width * (shape[1] // 8) * (shape[2] // 8), 8 * width, bias=False),
-            nn.BatchNorm1d(8 * width),
-            nn.ReLU(),
+            nn.Flatten(), nn.Linear(values, 8 * width, bias=False), nn.BatchNorm1d(8 * width), nn.ReLU()
         ),
         head=nn.Linear(8 * width, classes),
     )

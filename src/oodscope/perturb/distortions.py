@@ -12,6 +12,8 @@ from typing import NamedTuple, TypeAlias
 import torch
 from torch import Generator, Tensor, nn
 
+from oodscope.perturb.pictures import blurred
+
 BLUR_SHARE = 5 / 28  # the paper's five pixels of an MNIST image
 
 
@@ -32,8 +34,7 @@ def noise(inputs: Tensor, values: Range, random: Generator) -> Tensor:
 def blur(inputs: Tensor, values: Range, random: Generator) -> Tensor:
     """A Gaussian blur of each picture alone, over about a sixth of each side."""
     reach = _per_row(inputs, 0.9, 1.0, random).view(-1, 1, 1, 1) * BLUR_SHARE
-    down, across = (_blurring_matrix(length, reach) for length in inputs.shape[-2:])
-    return (down @ as_planes(inputs) @ across.mT).reshape(inputs.shape)
+    return blurred(as_planes(inputs), reach).reshape(inputs.shape)
 
 
 def turn(inputs: Tensor, values: Range, random: Generator) -> Tensor:
@@ -101,9 +102,3 @@ def as_planes(inputs: Tensor) -> Tensor:
 def _per_row(inputs: Tensor, low: float, high: float, random: Generator) -> Tensor:
     shape = (len(inputs),) + (1,) * (inputs.ndim - 1)
     return (low + (high - low) * torch.rand(shape, generator=random)).to(inputs)
-
-
-def _blurring_matrix(length: int, reach: Tensor) -> Tensor:
-    """Its rows sum to one, so that the edges do not darken."""
-    places = torch.arange(length).to(reach) / length
-    return (-(((places[:, None] - places) / reach) ** 2) / 2).softmax(dim=-1)

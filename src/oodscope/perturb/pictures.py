@@ -92,11 +92,11 @@ def turned(sources: Tensor, angle: Tensor) -> Tensor:
 
 def blurred(images: Tensor, reach: Tensor) -> Tensor:
     """A Gaussian blur whose deviation is each image's `reach`, as a share of the side."""
-    down, across = (blurring_matrix(length, reach) for length in images.shape[-2:])
+    down, across = (_blurring_matrix(length, reach) for length in images.shape[-2:])
     return down @ images @ across.mT
 
 
-def blurring_matrix(length: int, reach: Tensor) -> Tensor:
+def _blurring_matrix(length: int, reach: Tensor) -> Tensor:
     """Its rows sum to one, so that the edges do not darken."""
     steps = torch.arange(length).to(reach) / length
     # The floor keeps far weights from becoming denormal numbers, which a CPU multiplies very slowly.

@@ -138,6 +138,8 @@ def restyle(
 
     `strength` scales every change, and 0 makes none. `figures` says what the images are, if the batch is not to.
     """
+    if "colour" in exclude and images.shape[1] > 1:
+        exclude = {*exclude, "inversion"}  # which makes red cyan
     names = pictures.allowed(STYLES, exclude, "style")
     images = images.clone(memory_format=torch.contiguous_format)
     if not len(images) or not strength:

@@ -5,14 +5,15 @@ styles as the rest, only their content tells them apart.
 """
 
 import math
-from collections.abc import Collection
+import re
+from collections.abc import Collection, Iterable
 
 import torch
 from torch import Tensor
 
 from oodscope import options
 from oodscope.data.batches import Inputs
-from oodscope.errors import OodscopeError
+from oodscope.perturb.canvas import canvas_for
 from oodscope.perturb.outliers import OUTLIERS, synthetic_outliers
 from oodscope.perturb.pictures import are_figures
 from oodscope.perturb.styles import STYLES, restyle
@@ -20,23 +21,55 @@ from oodscope.recipes.base import Recipe
 from oodscope.recipes.soft_targets import divergence
 from oodscope.training.objective import Outputs, Step, Training
 
+ENOUGH_IMAGES = 100_000  # shown in all; a shorter run could not learn the full task, and would lose accuracy
+
 
 class ShiftRobust(Recipe, name="shift-robust"):
     """Restyles images at random, and pulls the answers to synthetic outliers, restyled alike, towards uniform."""
 
-    strength: float = 1.0
-    weight: float = 0.5
+    exclude: str | Collection[str] = ()
+    """Styles that would change a label, and kinds of outlier that are not outliers: a list, or `colour/turn`."""
+    strength: float | None = None
+    """Of the styles: 1, or less in a short run."""
+    weight: float | None = None
+    """Of the outliers' loss: 0.5, or less in a short run."""
     ratio: float = 0.5
+    """Outliers for each labelled row."""
+
+    def __post_init__(self) -> None:
+        listed = isinstance(self.exclude, Iterable) and not isinstance(self.exclude, str)
+        names = self.exclude if listed else re.findall(r"[^\s,+/]+", str(self.exclude or ""))
+        known = [*STYLES, *OUTLIERS]
+        self.exclude = tuple(sorted({options.choice(name, f"`exclude` of `{self.name}`", known) for name in names}))
+        self.ratio = options.number(self.ratio, f"`ratio` of `{self.name}`", 0, 10)
+        if self.strength is not None:
+            self.strength = options.number(self.strength, f"`strength` of `{self.name}`", 0, 2)
+        if self.weight is not None:
+            self.weight = options.number(self.weight, f"`weight` of `{self.name}`", 0)
 
     def begin(self, training: Training) -> None:
-        self._figures = are_figures(training.data.scaling_sample())
+        data = training.data
+        sample = data.scaling_sample() if isinstance(data.example, Tensor) else data.sample(min(data.count, 64))
+        self._canvas = canvas_for(sample, f"`{self.name}`")
+        self._figures = are_figures(self._canvas.pixels(sample))
+        boldness = min(1, training.settings.epochs * data.count / ENOUGH_IMAGES) ** 0.5
+        self._strength = boldness if self.strength is None else self.strength
+        self._weight = 0.5 * boldness if self.weight is None else self.weight
 
     def extra_inputs(self, step: Step) -> Inputs | None:
-        n = math.ceil(self.ratio * len(step.labels))
-        return synthetic_outliers(step.inputs[:n], step.labels[:n], torch.default_generator, (), self._figures)
+        if not (self.ratio and self._weight):
+            return None
+        count = len(step.labels)
+        rows = torch.randperm(count)[torch.arange(math.ceil(self.ratio * count)) % count]
+        images, labels = self._canvas.pixels(step.inputs)[rows], step.labels[rows]
+        excluded = OUTLIERS.keys() & self.exclude
+        outliers = synthetic_outliers(images, labels, torch.default_generator, excluded, self._figures)
+        return self._canvas.restored(outliers, step.inputs)
 
     def changed(self, inputs: Inputs) -> Inputs:
-        return restyle(inputs, torch.default_generator, (), self.strength, self._figures)
+        images, excluded = self._canvas.pixels(inputs), STYLES.keys() & self.exclude
+        restyled = restyle(images, torch.default_generator, excluded, self._strength, self._figures)
+        return self._canvas.restored(restyled, inputs)
 
-    def loss(self, step: Step, outputs: Outputs, extra: Outputs) -> Tensor:
-        return self.weight * divergence(extra.logits)
+    def loss(self, step: Step, outputs: Outputs, extra: Outputs) -> Tensor | float:
+        return self._weight * divergence(extra.logits) if len(extra.logits) else 0.0
