@@ -35,7 +35,7 @@ def writers(tmp_path_factory):
     rows, guard = clusters(60, classes=5, width=8), oodscope.load(GUARD)
     audit, data = oodscope.audit(None, rows), tmp_path_factory.mktemp("rows") / "rows.npy"
     np.save(data, rows.embedding)
-    layer = torch.nn.Linear(1, 1)
+    learner = (layer := torch.nn.Linear(1, 1)), torch.optim.SGD(layer.parameters())
 
     def check(path):
         result = run("check", GUARD, data, "--out", path)
@@ -49,7 +49,7 @@ def writers(tmp_path_factory):
         "detector": oodscope.detector("knn").fit(rows).save,
         "monitor": guard.monitor().save,
         "classifier": audit.classifier.save,
-        "checkpoint": lambda path: Checkpoint(path, {}).save(1, [(layer, torch.optim.SGD(layer.parameters()))], None),
+        "checkpoint": lambda path: Checkpoint(path, {}).save(1, [learner], None),
         "audit.csv": audit.write_csv,
         "audit.html": lambda path: audit.write_html(path, shown=1),
         "figures.json": oodscope.evaluate(guard, rows.embedding).write_json,

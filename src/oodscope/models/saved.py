@@ -10,6 +10,7 @@ from oodscope.data.batches import Columns
 from oodscope.errors import OodscopeError
 from oodscope.models.adapter import Adapter, Preprocess
 from oodscope.models.borrowing import unwrap
+from oodscope.models.learned import learned_with, set_learned
 from oodscope.models.networks import Network, network
 from oodscope.models.normalize import Normalize
 from oodscope.models.pretrained.loading import comes_from, recognise
@@ -61,6 +62,7 @@ class TrainedModel(nn.Module):
             "classes": self.classes,
             "columns": self.columns and asdict(self.columns),
             "input_shape": self.input_shape,
+            "learned": learned_with(self.network),
             "preprocess": vars(step) if isinstance(step, Normalize) else step and "custom",
         }
         storage.write_tensors(path, "model", content, self.network.state_dict())
@@ -115,4 +117,6 @@ def load_model(
             ) from error
         columns = content.get("columns") and Columns(**content["columns"])
         require(is_of(columns, Columns | None) and (step is None or callable(step)), "columns or preprocessing")
+        require(is_of(learned := content.get("learned", {}), dict[str, list[float]]), "learned numbers")
+        set_learned(unwrap(model), learned)
     return TrainedModel(unwrap(model), classes, shape, step, architecture, columns).eval()
