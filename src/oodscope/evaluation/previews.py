@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from oodscope.arrays import Array, as_array
-from oodscope.models.observing import Observation
+from oodscope.models.observing import Arrival
 
 PIXELS, POINTS, CHARACTERS = 128, 400, 400
 
@@ -23,7 +23,7 @@ class Preview:
         return PurePath(self.name).name
 
 
-def preview(seen: Observation, row: int) -> Preview:
+def preview(seen: Arrival, row: int) -> Preview:
     inputs, name = seen.inputs, seen.names[row]
     name = name if isinstance(name, str) else f"row {name}"
     if isinstance(inputs, Tensor):

@@ -1,10 +1,11 @@
 """The link between a guard and its model: what is saved of the model, and the checks that it is the same."""
 
+import math
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
 from oodscope.data.batches import Reading
-from oodscope.errors import OodscopeError
+from oodscope.errors import OodscopeError, decoding
 from oodscope.models.adapter import Adapter
 from oodscope.models.anatomy import Anatomy
 from oodscope.models.extractor import Extractor, Shape
@@ -13,8 +14,10 @@ from oodscope.models.normalize import Normalize
 from oodscope.models.opening import adapter_for, choose_device
 from oodscope.models.pretrained.loading import open_pretrained
 from oodscope.models.tracing import Tap
+from oodscope.soundness import require
 from oodscope.storage import Json, Tensors
 
+MOST_INPUT_VALUES = 2**27  # a volume of 512³; opening a file makes two inputs of the size that it states
 ANOTHER_MODEL = "Pass the model and weights that it was fitted on, or fit again."
 
 
@@ -66,7 +69,8 @@ class Attachment:
                     f"This file was fitted on another model, which had a layer `{tap.module}`. {ANOTHER_MODEL}"
                 )
         extractor = Extractor(adapter, self.anatomy, self.input_shape)
-        self.probe.verify(extractor, self.response)
+        with decoding("The model does not run as this file describes", ANOTHER_MODEL):
+            self.probe.verify(extractor, self.response)
         self._connection = extractor, WeightsWatch(adapter.model)
 
     def _adapter(self, model: Any, preprocess: Any, device: str | None) -> Adapter | None:
@@ -124,6 +128,9 @@ class Attachment:
         }
         anatomy["layers"] = tuple(Tap(**tap) for tap in anatomy.get("layers", ()))
         probe = Probe(**content["probe"] | {"shape": tuple(content["probe"]["shape"])})
+        require(math.prod(probe.shape) <= MOST_INPUT_VALUES and min(probe.shape, default=0) >= 0, "shape of input")
+        if isinstance(content["preprocess"], dict):
+            Normalize(**content["preprocess"])
         shape = tuple(content["input_shape"])
         return cls(
             Anatomy(**anatomy), shape, content["preprocess"], content["hub_name"], content["weights"], probe, response

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from numbers import Real
 
 import numpy as np
 import torch
@@ -13,6 +12,7 @@ from torch import Tensor
 from oodscope.arrays import Array
 from oodscope.errors import OodscopeError, listing
 from oodscope.guard.lookup import Lookup, Steps
+from oodscope.options import share
 
 TIE_MARGIN = 1e-4
 PRIOR_ROWS = 3  # how many rows a usual spread counts for
@@ -27,13 +27,9 @@ class Promise:
     per_class: bool = False
 
     def __post_init__(self) -> None:
-        for name, example in (("false_alarm", "0.05 for 5%"), ("assurance", "0.95 for 95%")):
-            value = getattr(self, name)
-            if value is None and name == "assurance":
-                continue
-            if not (isinstance(value, Real) and 1e-9 < float(value) < 1):
-                raise OodscopeError(f"{name} must lie between 0 and 1, such as {example}, not {value!r}.")
-            object.__setattr__(self, name, float(value))
+        object.__setattr__(self, "false_alarm", share(self.false_alarm, "false_alarm", 0.05))
+        if self.assurance is not None:
+            object.__setattr__(self, "assurance", share(self.assurance, "assurance", 0.95))
         object.__setattr__(self, "per_class", bool(self.per_class))
 
     def p_values(self, rows: int) -> Array:

@@ -16,7 +16,7 @@ from oodscope.data.opening import open_data
 from oodscope.detectors import Detector
 from oodscope.errors import OodscopeError
 from oodscope.features import Features
-from oodscope.guard import adding
+from oodscope.guard import adding, inspection
 from oodscope.guard.additions import Additions
 from oodscope.guard.attachment import Attachment
 from oodscope.guard.calibration import Calibration
@@ -87,11 +87,13 @@ class Guard:
         """The prediction, confidence, scores and verdict of each input. Labels in the data are ignored."""
         return Findings.concatenate([found for _, found in self._judged(inputs, batch_size, False, "data to check")])
 
+    @uncompiled
     def stream(
         self, inputs: Any, *, batch_size: int | None = None, labels: bool = False, what: str = "data to check"
     ) -> Iterator[tuple[Observation, Findings]]:
         """`check` one batch at a time, each with its inputs and features, and if asked its labels."""
-        batches = uncompiled(self._judged)(inputs, batch_size, labels, what)
+        batches = self._judged(inputs, batch_size, labels, what)
+        # Each step is shielded too, as it runs in the caller's loop.
         return iter(uncompiled(partial(next, batches, None)), None)
 
     def recalibrate(
@@ -296,8 +298,10 @@ def load(path: storage.PathLike, model: Any = None, *, preprocess: Any = None, d
             Additions.restore(*saved("additions")) if "additions" in content else None,
             Cut(**cut) if (cut := content.get("cut")) else None,
         )
+        inspection.inspect(guard)
     if guard.attachment is not None:
         guard.attachment.connect(model, preprocess, device)
+        inspection.inspect_with_model(guard, path)
     elif model is not None:
         raise OodscopeError(
             "This guard was fitted on stored features, with no model to compare this one with. "

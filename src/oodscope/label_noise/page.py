@@ -3,7 +3,6 @@
 from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from oodscope import progress, storage
@@ -12,8 +11,7 @@ from oodscope.data.batches import Source
 from oodscope.errors import listing
 from oodscope.evaluation.page import picture
 from oodscope.evaluation.previews import Preview, preview
-from oodscope.features import Features
-from oodscope.models.observing import Observation
+from oodscope.models.observing import Arrival
 from oodscope.report.page import Gallery, Section, write_page
 from oodscope.report.tables import Table
 
@@ -45,13 +43,10 @@ def _previews(source: Source, wanted: Collection[int]) -> dict[int, Preview]:
     columns = source.columns.inputs if source.columns and source.columns.holding == "numbers" else ()
     found, start, rows = {}, 0, np.array(sorted(wanted))
     for batch in progress.track(source.batches, "Finding the inputs to show", source.rows):
-        end, inputs = start + len(batch), None if isinstance(batch.inputs, Features) else batch.inputs
-        names = np.arange(start, end) if batch.names is None else batch.names
-        # A preview reads no features, so the model need not run again.
-        seen = Observation(Features(torch.zeros(len(batch), 1)), inputs, None, names, start, batch.unreadable)
+        seen, end = Arrival.of(batch, start), start + len(batch)
         for row in (rows[(start <= rows) & (rows < end)] - start).tolist():
             found[start + row] = shown = preview(seen, row)
-            if columns and isinstance(inputs, Tensor):
+            if columns and isinstance(inputs := seen.inputs, Tensor):
                 cells = (f"{name} = {value:.4g}" for name, value in zip(columns, inputs[row].tolist(), strict=True))
                 found[start + row] = Preview(shown.name, text=listing(cells, COLUMNS_SHOWN))
         if (start := end) > rows[-1]:

@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 from torch import Tensor
 
-from oodscope.arrays import Array, finite_rows
+from oodscope.arrays import Array, finite_rows, joined_labels
 from oodscope.data.batches import Batch, Inputs, Source
 from oodscope.data.items import Items
 from oodscope.data.sharing import own_batches
@@ -17,10 +17,9 @@ from oodscope.models.extractor import Extractor
 
 
 @dataclass
-class Observation:
-    """A batch with its features. Invalid rows hold harmless stand-ins, so they cannot affect the others."""
+class Arrival:
+    """A batch in its place in the data, before any model has seen it."""
 
-    features: Features
     inputs: Inputs | None
     """None where the data was features already."""
     labels: Array | None
@@ -29,18 +28,21 @@ class Observation:
     """The position of its first row in the data."""
     invalid: dict[int, str]
     """The reason for each invalid row."""
-    screened: bool = False
+
+    @staticmethod
+    def of(batch: Batch, start: int) -> "Arrival":
+        inputs = None if isinstance(batch.inputs, Features) else batch.inputs
+        names = np.arange(start, start + len(batch)) if batch.names is None else batch.names
+        return Arrival(inputs, batch.labels, names, start, dict(batch.unreadable))
 
     def __len__(self) -> int:
         return len(self.names)
 
-    def screen(self) -> Self:
-        """Note the rows whose features are not finite, and put stand-ins there."""
-        reason = "holds NaN or infinity" if self.inputs is None else "makes the model give NaN or infinity"
-        if _note_invalid(self.invalid, self.features.finite(), reason):
-            self.features = self.features.map(lambda values: values.nan_to_num(0, 0, 0))
-        self.screened = True
-        return self
+    def note_invalid(self, finite: Tensor, reason: str = "holds NaN or infinity") -> bool:
+        rows = np.flatnonzero(~finite.numpy()).tolist()
+        for row in rows:
+            self.invalid.setdefault(row, reason)
+        return bool(rows)
 
     def require_valid(self, what: str) -> Self:
         if self.invalid:
@@ -55,6 +57,22 @@ class Observation:
         return self
 
 
+@dataclass
+class Observation(Arrival):
+    """With its features. Invalid rows hold harmless stand-ins, so they cannot affect the others."""
+
+    features: Features
+    screened: bool = False
+
+    def screen(self) -> Self:
+        """Note the rows whose features are not finite, and put stand-ins there."""
+        reason = "holds NaN or infinity" if self.inputs is None else "makes the model give NaN or infinity"
+        if self.note_invalid(self.features.finite(), reason):
+            self.features = self.features.map(lambda values: values.nan_to_num(0, 0, 0))
+        self.screened = True
+        return self
+
+
 def observe(
     extractor: Extractor | None, source: Source, title: str, raw_only: bool = False, screen: bool = True
 ) -> Iterator[Observation]:
@@ -64,18 +82,17 @@ def observe(
     Without `screen`, a model's features are left for the caller to screen, since that waits for a GPU.
     """
     for start, batch in own_batches(source, title):
-        names = np.arange(start, start + len(batch)) if batch.names is None else batch.names
-        invalid = dict(batch.unreadable)
+        come = Arrival.of(batch, start)
         if raw_only and extractor is not None and isinstance(batch.inputs, Features):
             raise OodscopeError("A holdout for a model must be raw inputs, as the training data is, not features.")
         if isinstance(batch.inputs, Features) or extractor is None:
             inputs, features = None, _stored(batch.inputs)
         else:
             inputs = batch.inputs
-            if isinstance(inputs, Tensor) and _note_invalid(invalid, finite_rows(inputs), "holds NaN or infinity"):
+            if isinstance(inputs, Tensor) and come.note_invalid(finite_rows(inputs)):
                 inputs = inputs.nan_to_num(0, 0, 0)
             features = extractor(inputs)
-        seen = Observation(features, inputs, batch.labels, names, start, invalid)
+        seen = Observation(inputs, come.labels, come.names, start, come.invalid, features)
         yield seen.screen() if screen or inputs is None else seen
 
 
@@ -86,17 +103,9 @@ def joined_features(observations: Iterable[Observation], classes: Sequence[str] 
         batches.append(seen.features.map(lambda values: values.to("cpu", copy=True)))
         for values in batches[-1].matrices().values():
             values[list(seen.invalid)] = np.nan
-        if seen.labels is not None:
-            labels.append(seen.labels)
-    features = Features.concatenate(batches)
-    return features.with_labels(np.concatenate(labels), classes) if labels else features
-
-
-def _note_invalid(invalid: dict[int, str], finite: Tensor, reason: str) -> bool:
-    rows = np.flatnonzero(~finite.numpy()).tolist()
-    for row in rows:
-        invalid.setdefault(row, reason)
-    return bool(rows)
+        labels.append(seen.labels)
+    features, joined = Features.concatenate(batches), joined_labels(labels)
+    return features if joined is None else features.with_labels(joined, classes)
 
 
 def _stored(inputs: Inputs | Features) -> Features:

@@ -19,7 +19,7 @@ from oodscope.data.items import Items
 from oodscope.data.opening import is_dataset, open_data
 from oodscope.errors import OodscopeError
 from oodscope.features import Features
-from oodscope.models.observing import Observation, first_batch
+from oodscope.models.observing import Arrival, first_batch
 
 MOST_BYTES = 16 * 2**30
 SCALING_VALUES = 2**23
@@ -184,11 +184,9 @@ def _inputs_of(batch: Batch) -> Inputs:
 def _valid(batches: Iterable[Batch], what: str) -> Iterator[Batch]:
     start = 0
     for batch in batches:
-        inputs, invalid = _inputs_of(batch), dict(batch.unreadable)
-        if isinstance(inputs, Tensor):
-            invalid |= dict.fromkeys((~finite_rows(inputs)).nonzero()[:, 0].tolist(), "holds NaN or infinity")
-        names = np.arange(start, start + len(batch)) if batch.names is None else batch.names
-        seen = Observation(Features(torch.zeros(len(batch), 1)), inputs, batch.labels, names, start, invalid)
-        seen.require_valid(what)
+        come = Arrival.of(batch, start)
+        if isinstance(inputs := _inputs_of(batch), Tensor):
+            come.note_invalid(finite_rows(inputs))
+        come.require_valid(what)
         start += len(batch)
         yield batch
