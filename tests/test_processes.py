@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import socket
 import subprocess
 import sys
@@ -17,6 +18,7 @@ from safetensors.torch import load_file
 from two_processes import BENCHMARK, CHECK, FIT, blobs
 
 import oodscope
+from oodscope.processes import _packed
 
 
 def write_pictures(folder, rows, seed):
@@ -63,6 +65,14 @@ def job(tmp_path_factory):
             worker.kill()
     notes = [json.loads((folder / f"notes-{rank}.json").read_text()) for rank in range(2)]
     return SimpleNamespace(folder=folder, notes=notes, endings=endings, checked=checked, benchmarked=benchmarked)
+
+
+def test_any_tensor_travels_without_the_memory_that_it_views():
+    big = torch.randn(1000, 3)
+    views = [big[0, 0], big[:1, 1], big[:0], big[:4].T, big[:2].bfloat16(), big[:2] > 0, big[0, :1].expand(4)]
+    parcel = _packed(views)
+    torch.testing.assert_close(pickle.loads(parcel), views, rtol=0, atol=0)
+    assert len(parcel) < 2000
 
 
 def test_every_process_gets_the_guard_of_one(job):

@@ -154,10 +154,11 @@ class _Packer(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if not isinstance(value, Tensor):
             return NotImplemented
-        content = value.detach().cpu().reshape(-1).contiguous().view(torch.uint8).numpy() if value.numel() else None
-        return _unpacked, (content, value.dtype, value.shape, value.device.type)
+        flat = torch.empty(value.numel(), dtype=value.dtype)
+        flat.view(value.shape).copy_(value.detach())
+        return _unpacked, (flat.view(torch.uint8).numpy(), value.dtype, value.shape, value.device.type)
 
 
 def _unpacked(content: Any, dtype: torch.dtype, shape: torch.Size, device: str) -> Tensor:
-    values = torch.empty(0, dtype=dtype) if content is None else torch.from_numpy(content).view(dtype)
+    values = torch.from_numpy(content).view(dtype) if len(content) else torch.empty(0, dtype=dtype)
     return values.reshape(shape).to(device)
