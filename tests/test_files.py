@@ -5,6 +5,7 @@ import pytest
 import torch
 from PIL import Image
 
+import oodscope
 from oodscope import OodscopeError
 from oodscope.data.batches import Reading
 from oodscope.data.opening import open_data
@@ -110,3 +111,9 @@ def test_a_damaged_oversized_or_missing_file_is_refused(tmp_path, monkeypatch):
     for name, message in {"big.npz": "more than", "cut.npz": "truncated", "empty": "empty", "x": "no file"}.items():
         with pytest.raises(OodscopeError, match=message):
             read(tmp_path / name)
+
+
+def test_batches_of_which_only_some_have_labels_are_refused():
+    rows = torch.eye(4)
+    with pytest.raises(OodscopeError, match="Only some batches"):
+        oodscope.extract(None, iter([(rows, torch.arange(4)), (rows,)]))
