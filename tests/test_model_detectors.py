@@ -9,13 +9,12 @@ import torch
 from command import run
 from pytorch_ood import detector as peer
 from scipy import special, stats
-from synthetic import assert_same_findings, clusters
+from synthetic import assert_same_findings
 from torch import nn
 from torch.nn import functional
 
 import oodscope
 from oodscope import Features, OodscopeError
-from oodscope.detectors.vos import best_log_weights, covariance_root, virtual_outliers
 from oodscope.models.reductions import gram_sums, mean_without_rank_one, without_rank_one
 
 IMAGES = torch.rand(260, 2, 6, 6, generator=torch.Generator().manual_seed(0))
@@ -233,29 +232,6 @@ def test_rotation_follows_the_formula(model, digits):
     assert np.mean([each.argmax(1) == n for n, each in enumerate(turns)]) > 0.6  # chance is 0.25
 
 
-def test_a_virtual_outlier_is_as_far_as_the_farthest_of_ten_thousand_draws():
-    mixing = torch.randn(3, 3, dtype=torch.float64)
-    covariance, centre = mixing @ mixing.T + torch.eye(3), torch.tensor([1.0, -2.0, 3.0])
-    drawn = virtual_outliers(centre.double().repeat(2000, 1), covariance_root(covariance)) - centre
-    distances = (drawn @ covariance.inverse() * drawn).sum(dim=1)
-    farthest = np.random.default_rng(0).chisquare(3, (300, 10_000)).max(axis=1)
-    assert stats.ks_2samp(distances, farthest).pvalue > 0.01
-    np.testing.assert_allclose(drawn.T.cov() * 3 / farthest.mean(), covariance, atol=0.1 * covariance.max())
-
-
-def test_vos_scores_as_the_peer_does_with_its_weights():
-    fitted, rows = oodscope.detector("vos").fit(clusters(400)), clusters(30, seed=1)
-    fitted.log_weights += torch.randn(4)
-    torch.testing.assert_close(fitted.score(rows), peer.WeightedEBO.score(rows.logits, fitted.log_weights.exp()))
-
-
-def test_vos_lowers_the_weight_of_a_class_that_outliers_excite():
-    real, virtual = 4 * torch.eye(3)[torch.arange(300) % 3] + torch.randn(300, 3), torch.randn(300, 3)
-    virtual[:, 1] += 3
-    log_weights = best_log_weights(real.double(), virtual.double())
-    assert log_weights[1] < min(log_weights[0], log_weights[2]) - 0.5
-
-
 def encoder():
     return nn.Sequential(*cnn()[:2], nn.Dropout(0.2), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(24, 5))
 
@@ -296,6 +272,7 @@ def flat(*tail):
     [
         (cnn, "mc-dropout", {}, "no dropout"),
         (cnn, "mc-dropout", {"measure": "variance"}, "one of max-probability"),
+        (cnn, "vos", {}, "`vos` recipe"),
         (cnn, "ensemble", {}, "not an ensemble"),
         (flat, "rankfeat", {}, "no layer of channels"),
         (flat, "rankfeat", {"layer": "1"}, "is a vector"),

@@ -9,6 +9,7 @@ from command import run
 from PIL import Image, ImageOps
 from pytorch_ood import loss as peer
 from pytorch_ood.augment.img import pixmix as peer_pixmix
+from pytorch_ood.detector import WeightedEBO
 from scipy import stats
 from synthetic import assert_same_findings
 from torch import nn
@@ -16,15 +17,15 @@ from torch.nn.functional import cross_entropy
 
 import oodscope
 from oodscope import OodscopeError
-from oodscope.detectors.vos import separation_loss, weighted_energy
 from oodscope.models.networks import demo_network
 from oodscope.perturb import mixing
 from oodscope.perturb.fractals import fractals
 from oodscope.recipes.randconv import RandConv
 from oodscope.recipes.rotation import RotationPrediction
-from oodscope.recipes.vos import RecentGaussians
+from oodscope.recipes.vos import RecentGaussians, covariance_root, virtual_outliers
 
 IMAGES, LABELS = torch.rand(12, 1, 4, 4, generator=torch.Generator().manual_seed(0)), torch.arange(12) % 3
+IMAGES[0, 0, 0, :2] = torch.tensor([0, 1])  # so that they are their own pixels
 
 
 def small():
@@ -59,7 +60,7 @@ def test_randconv_descends_the_published_loss(monkeypatch):
 
 def test_randconv_keeps_the_variance_of_white_noise_and_skips_half():
     recipe, noise = RandConv(), 2 + 3 * torch.randn(1, 3, 40, 40)
-    recipe._mean, recipe._deviation = 2, 3
+    recipe._mean, recipe._deviation = torch.tensor([2, 3])
     filtered = [view for view in (recipe._filtered(noise) for _ in range(400)) if view is not noise]
     assert 170 < len(filtered) < 230
     assert (torch.cat(filtered)[:, :, 3:-3, 3:-3] - 2).square().mean() == pytest.approx(9, rel=0.06)
@@ -90,11 +91,40 @@ def test_vos_descends_the_peers_loss_once_it_starts(monkeypatch):
     def formula(model, images):
         real, outliers = model(images), model[-1](virtual.double())
         term = theirs._calculate_reg_loss(theirs._energy(real), theirs._energy(outliers))
-        torch.testing.assert_close(separation_loss(*(weighted_energy(z, 0) for z in (real, outliers))), term)
         return cross_entropy(real, LABELS) + 0.1 * term
 
     assert_one_step_descends("vos,start=0", formula)
     assert_one_step_descends("vos", lambda model, images: cross_entropy(model(images), LABELS))
+
+
+def test_a_virtual_outlier_is_as_far_as_the_farthest_of_ten_thousand_draws():
+    root = torch.randn(3, 3, dtype=torch.float64)
+    covariance, centre = root @ root.T + torch.eye(3), torch.tensor([1.0, -2.0, 3.0])
+    drawn = virtual_outliers(centre.double().repeat(2000, 1), covariance_root(covariance)) - centre
+    distances = (drawn @ covariance.inverse() * drawn).sum(dim=1)
+    farthest = np.random.default_rng(0).chisquare(3, (300, 10_000)).max(axis=1)
+    assert stats.ks_2samp(distances, farthest).pvalue > 0.01
+    np.testing.assert_allclose(drawn.T.cov() * 3 / farthest.mean(), covariance, atol=0.1 * covariance.max())
+
+
+def test_the_weights_of_vos_reach_its_score_through_both_files(tmp_path):
+    model, (train, holdout, queries) = small(), torch.rand(3, 40, 1, 4, 4)
+    oodscope.train(model, (IMAGES, LABELS), "vos,weight=5,start=0", 5, rate=0.1, out=tmp_path / "model.safetensors")
+    loaded = oodscope.load_model(tmp_path / "model.safetensors", small())
+    oodscope.fit(loaded, train, holdout, "vos").save(tmp_path / "guard")
+    weights = torch.tensor(model.oodscope_learned["vos"])
+    assert weights.std() > 0.01
+    expected = WeightedEBO.score(model(queries).detach(), weights)
+    np.testing.assert_allclose(oodscope.load(tmp_path / "guard", loaded).check(queries).score, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("recipe", ["randconv", "pixmix"])
+def test_bytes_with_the_channels_last_train_too(recipe):
+    pixels, seen = (255 * IMAGES.expand(-1, 3, -1, -1).movedim(1, 3)).byte().repeat(1, 2, 2, 1), []
+    model = nn.Sequential(nn.Flatten(), nn.Linear(192, 3))
+    oodscope.train(model, (pixels, LABELS), recipe, 2, preprocess=lambda x: seen.append(x) or x / 255)
+    assert {(x.dtype, x.shape[1:]) for x in seen} == {(torch.uint8, (8, 8, 3))}
+    assert len(torch.cat(seen).unique(dim=0)) > len(pixels)
 
 
 def test_the_gaussians_of_vos_follow_recent_rows():
@@ -188,8 +218,8 @@ def test_a_saved_model_of_ones_own_scores_as_it_did(recipe, detector, digits, tm
 @pytest.mark.parametrize(
     ("recipe", "inputs", "message"),
     [
-        ("randconv", IMAGES.flatten(1), "float images"),
-        ("pixmix", IMAGES.flatten(1), "float images"),
+        ("randconv", IMAGES.flatten(1), "needs images"),
+        ("pixmix", IMAGES.flatten(1), "needs images"),
         ("rotation", IMAGES.view(12, 1, 2, 8), "square"),
         ("logit-norm,temperature=0", IMAGES, "temperature"),
         ("vos,start=40", IMAGES, "from 0 to 1"),

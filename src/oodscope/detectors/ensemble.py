@@ -2,6 +2,7 @@
 
 from typing import cast
 
+import torch
 from torch import Tensor
 
 from oodscope.detectors.base import Detector, Supplied
@@ -57,4 +58,4 @@ def _votes(features: Supplied) -> Tensor:
     found = [values for name, values in features.levels.items() if name.endswith("votes")]
     if not found:
         raise OodscopeError('`ensemble` reads its members\' logits. Extract from an Ensemble with layers="votes".')
-    return found[-1].unflatten(1, (-1, features.logits.shape[1]))
+    return torch.unflatten(found[-1], 1, (-1, features.logits.shape[1]))

@@ -109,7 +109,7 @@ class _Masks:
         drawn = torch.stack([torch.rand(shape, generator=random) for random in self._randoms])
         masks = ((drawn >= rate) / (1 - rate)).to(values)
         copies, self._copies = self._copies, len(masks)
-        return (values.unflatten(0, (copies, -1)) * masks).flatten(0, 1)
+        return (torch.unflatten(values, 0, (copies, -1)) * masks).flatten(0, 1)
 
 
 def _shapes_at_dropouts(inputs: Tensor, model: View) -> list[torch.Size]:

@@ -27,6 +27,8 @@ Item = TypeVar("Item")
 FEWEST_STAGES, MOST_STAGES = 4, 6
 LATE_BLOCKS = 3
 MOST_LAYERS = 24
+MOST_COLUMNS = 128  # of a table whose columns count as a stage
+MODEL_INPUT = Tap("", 0, "input", False).name
 
 
 class Votes(nn.Identity):
@@ -64,7 +66,20 @@ def find_layers(trace: Trace, layers: Layers, embedding: Tap | None) -> tuple[Ta
         chosen = {trace.chosen(name) for name in layers.split("+")}
         return tuple(tap for run in trace.runs if (tap := run.tap("output")) in chosen)
     blocks = _blocks(trace, embedding)
-    return tuple(block.tap for block in (blocks[-LATE_BLOCKS:] if layers == "late" else _stages(blocks)))
+    if layers == "late":
+        return tuple(block.tap for block in blocks[-LATE_BLOCKS:])
+    return (*_columns(trace), *(block.tap for block in _stages(blocks)))
+
+
+def _columns(trace: Trace) -> list[Tap]:
+    """The model's own input, if that is a few numbers which hidden layers follow."""
+    if len(trace.readers) < 2 or (whole := trace.runs[-1]).name:
+        return []
+    shape = whole.input_shape
+    is_table = len(shape) == 2 and shape[1] <= MOST_COLUMNS and trace.readers[0].input_shape == shape
+    return (
+        [whole.tap("input")] if is_table and not any(isinstance(run.module, nn.Embedding) for run in trace.runs) else []
+    )
 
 
 def _last_map(trace: Trace, embedding: Tap | None) -> Tap:

@@ -5,10 +5,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from oodscope.arrays import full_precision, widen
+from oodscope.arrays import full_precision, unit_rows, widen
 
 GRAM_ORDERS = 5
-SQUARINGS = 10  # as 1,024 power iterations: exact in float32 unless the top singular values are within 1%
+SQUARINGS = 9  # as 512 power iterations, which err by under 10⁻⁴ unless the top singular values are within 1%
 
 
 @full_precision()
@@ -17,13 +17,13 @@ def gram_sums(maps: Tensor) -> Tensor:
     maps = widen(maps)
     peak = torch.maximum(maps.amax(dim=(1, 2)), -maps.amin(dim=(1, 2))).clamp_min(1e-30)[:, None]
     unit = maps.mT / peak[:, None]  # so that no power overflows
-    power, roots = unit, []
+    power, by_order = unit, []
     for order in range(1, GRAM_ORDERS + 1):
         if order > 1:
             power = power * unit if order == 2 else power.mul_(unit)
-        sums = (power.sum(dim=2)[:, None] @ power)[:, 0]  # A(Aᵀ1) needs no C×C matrix
-        roots.append(sums.sign() * sums.abs() ** (1 / order))
-    return torch.cat(roots, dim=1) * peak.square()
+        by_order.append(torch.bmm(power.sum(dim=2, keepdim=True).mT, power))  # A(Aᵀ1) needs no C×C matrix
+    sums, orders = torch.cat(by_order, dim=1), torch.arange(1, GRAM_ORDERS + 1, device=maps.device, dtype=maps.dtype)
+    return (sums.sign() * sums.abs() ** orders.reciprocal()[:, None]).flatten(1) * peak.square()
 
 
 @full_precision()
@@ -47,16 +47,16 @@ def mean_without_rank_one(maps: Tensor) -> Tensor:
 
 def _leading_projector(maps: Tensor) -> Tensor:
     """vvᵀ for the leading right singular vector. Squaring is faster than an SVD, and a NaN stays in its own row."""
-    power = maps.mT @ maps
-    for _ in range(SQUARINGS):
-        power = _of_unit_size(power)
-        power = power @ power
+    power = torch.bmm(maps.mT, maps)
+    for done in range(SQUARINGS):
+        if done % 3 == 0:  # often enough that nothing underflows
+            power = _of_unit_size(power)
+        power = torch.bmm(power, power)
     return _of_unit_size(power)
 
 
 def _of_unit_size(matrices: Tensor) -> Tensor:
-    trace = matrices.diagonal(dim1=1, dim2=2).sum(dim=1)
-    return matrices / trace.clamp_min(1e-30)[:, None, None]
+    return unit_rows(matrices.flatten(1)).view_as(matrices)
 
 
 REDUCTIONS: dict[str, Callable[[Tensor], Tensor]] = {"gram": gram_sums, "rankfeat": mean_without_rank_one}

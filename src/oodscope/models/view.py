@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oodscope.data.batches import Reading
+from oodscope.data.batches import Inputs, Reading
 from oodscope.errors import OodscopeError
 from oodscope.features import Features, Head
 from oodscope.models.adapter import Feed
@@ -69,7 +69,7 @@ class View:
     def level_names(self) -> list[str]:
         return [*(tap.name for tap in self.extractor.anatomy.layers), "embedding"]
 
-    def features(self, inputs: Tensor) -> Features:
+    def features(self, inputs: Inputs) -> Features:
         """Everything from one pass, without gradients."""
         found = self.extractor(inputs)
         return found if self.head is None else Features(found.embedding, head=self.head, layers=found.layers)

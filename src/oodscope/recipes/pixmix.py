@@ -3,13 +3,13 @@
 from typing import ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from oodscope import options
 from oodscope.data.batches import Inputs
 from oodscope.perturb.fractals import fractals
 from oodscope.perturb.mixing import pixmix
-from oodscope.recipes._images import image_sample
+from oodscope.recipes._images import canvas_and_sample
 from oodscope.recipes.base import Recipe
 from oodscope.training.objective import Training
 
@@ -34,26 +34,20 @@ class PixMix(Recipe, name="pixmix"):
         self.severity = options.number(self.severity, "`severity` of `pixmix`", 0.1, 10)
 
     def begin(self, training: Training) -> None:
-        sample, self._outliers = image_sample(training, self.name), training.outliers
-        self._low = sample.amin(dim=(0, 2, 3), keepdim=True)
-        self._span = (sample.amax(dim=(0, 2, 3), keepdim=True) - self._low).clamp_min(1e-6)
+        self._canvas, sample = canvas_and_sample(training, self.name)
+        self._outliers = training.outliers
         if self._outliers is None:
             count = min(MOST_FRACTALS, max(FEWEST_FRACTALS, FRACTAL_VALUES // sample[0].numel()))
             self._fractals = fractals(count, sample[0])
 
-    def changed(self, inputs: Inputs) -> Tensor:
-        assert isinstance(inputs, Tensor)
-        pictures = self._pictures(len(inputs))
-        if pictures.shape != inputs.shape:
-            pictures = torch.nn.functional.interpolate(pictures, inputs.shape[2:], mode="bilinear")
-        return self._low + self._span * pixmix(self._unit(inputs), pictures, self.rounds, self.beta, self.severity)
+    def changed(self, inputs: Inputs) -> Inputs:
+        images = self._canvas.pixels(inputs)
+        pictures = self._pictures(len(images)).to(images)
+        if pictures.shape != images.shape:  # the user's augmentation may crop
+            pictures = nn.functional.interpolate(pictures, images.shape[2:], mode="bilinear")
+        return self._canvas.restored(pixmix(images, pictures, self.rounds, self.beta, self.severity), inputs)
 
     def _pictures(self, count: int) -> Tensor:
         if self._outliers is None:
             return self._fractals[torch.randint(len(self._fractals), (count,))]
-        drawn = self._outliers.sample(count)
-        assert isinstance(drawn, Tensor)
-        return self._unit(drawn.to(self._low))
-
-    def _unit(self, images: Tensor) -> Tensor:
-        return ((images - self._low) / self._span).clamp(0, 1)
+        return self._canvas.pixels(self._outliers.sample(count))

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from oodscope import options
 from oodscope.data.batches import Inputs
 from oodscope.models.ensemble import disagreement
-from oodscope.recipes._images import image_sample
+from oodscope.recipes._images import canvas_and_sample
 from oodscope.recipes.base import Recipe
 from oodscope.training.objective import Outputs, Step, Training
 from oodscope.training.rows import join
@@ -31,7 +31,7 @@ class RandConv(Recipe, name="randconv"):
             self.weight = options.number(self.weight, "`weight` of `randconv`", 0)
 
     def begin(self, training: Training) -> None:
-        sample = image_sample(training, self.name)
+        self._canvas, sample = canvas_and_sample(training, self.name)
         self._mean = sample.mean(dim=(0, 2, 3), keepdim=True)
         self._deviation = sample.std(dim=(0, 2, 3), keepdim=True).clamp_min(1e-6)
         self._weight = (10.0 if self.blend else 5.0) if self.weight is None else self.weight
@@ -40,9 +40,10 @@ class RandConv(Recipe, name="randconv"):
         self._rows = len(step.labels)
         return join([step.inputs] * (VIEWS - 1)) if self._weight else None
 
-    def changed(self, inputs: Inputs) -> Tensor:
-        assert isinstance(inputs, Tensor)
-        return torch.cat([self._filtered(view) for view in inputs.split(self._rows)])
+    def changed(self, inputs: Inputs) -> Inputs:
+        pixels = torch.cat([self._filtered(view) for view in self._canvas.pixels(inputs).split(self._rows)])
+        unbounded = isinstance(inputs, Tensor) and inputs.is_floating_point()
+        return self._canvas.restored(pixels if unbounded else pixels.clamp(0, 1), inputs)
 
     def loss(self, step: Step, outputs: Outputs, extra: Outputs) -> Tensor:
         views = torch.cat([outputs.logits, extra.logits]).unflatten(0, (-1, len(step.labels)))
@@ -54,5 +55,6 @@ class RandConv(Recipe, name="randconv"):
             return images
         channels, size = images.shape[1], SIZES[int(torch.randint(len(SIZES), ()))]
         kernel = torch.randn(channels, channels, size, size).to(images) / (size * math.sqrt(channels))
-        filtered = nn.functional.conv2d((images - self._mean) / self._deviation, kernel, padding=size // 2)
-        return images.lerp(filtered * self._deviation + self._mean, share)
+        mean, deviation = self._mean.to(images), self._deviation.to(images)
+        filtered = nn.functional.conv2d((images - mean) / deviation, kernel, padding=size // 2)
+        return images.lerp(filtered * deviation + mean, share)

@@ -1,14 +1,19 @@
-"""Virtual outlier synthesis (Du et al., arXiv:2202.01197). The weights are not kept: the detector fits its own."""
+"""Virtual outlier synthesis (Du et al., arXiv:2202.01197)."""
 
 import torch
 from torch import Tensor, nn
 
 from oodscope import options
-from oodscope.detectors.vos import covariance_root, separation_loss, virtual_outliers, weighted_energy
+from oodscope.arrays import unit_rows
+from oodscope.detectors.vos import weighted_energy
 from oodscope.errors import OodscopeError
 from oodscope.features import Needs, two_class
+from oodscope.models.learned import learned_with, set_learned
 from oodscope.recipes.base import Recipe
 from oodscope.training.objective import Outputs, Step, Training
+
+DRAWS = 10_000
+RIDGE = 1e-4
 
 
 class VirtualOutlierSynthesis(Recipe, name="vos"):
@@ -42,11 +47,15 @@ class VirtualOutlierSynthesis(Recipe, name="vos"):
     def loss(self, step: Step, outputs: Outputs, extra: Outputs) -> Tensor:
         weights, slope, offset = self._learned
         if step.progress < self.start:  # several processes need every weight to be used in every step
-            return torch.zeros_like(slope) * (weights.sum() + slope + offset)
+            return 0 * torch.sum(weights + slope + offset)
         self._gaussians.update(outputs.embedding.detach().float(), step.labels)
         virtual = self._logits(self._gaussians.outliers())
-        energies = (weighted_energy(logits, weights.clamp_min(1e-6).log()) for logits in (outputs.logits, virtual))
-        return self.weight * separation_loss(*(slope * energy + offset for energy in energies))
+        real, unreal = (slope * weighted_energy(logits, weights) + offset for logits in (outputs.logits, virtual))
+        return self.weight * nn.functional.softplus(torch.cat([real, -unreal])).mean()  # the logistic loss
+
+    def end(self, training: Training) -> None:
+        model = training.extractor.model
+        set_learned(model, learned_with(model) | {self.name: self._learned[0].tolist()})
 
     def _logits(self, embedding: Tensor) -> Tensor:
         weight, bias = self._last.weight, self._last.bias
@@ -77,3 +86,22 @@ class RecentGaussians(nn.Module):
     def outliers(self) -> Tensor:
         """One for each class seen so far."""
         return virtual_outliers(self.means[self.counts[:, 0] > 0], covariance_root(self.covariance))
+
+
+def covariance_root(covariance: Tensor) -> Tensor:
+    """L with LLᵀ = the covariance and a ridge, which grows with large features lest rounding leave it singular."""
+    ridge = RIDGE * covariance.diagonal().mean().clamp_min(1)
+    root: Tensor = torch.linalg.cholesky_ex(covariance + ridge * torch.eye(len(covariance)).to(covariance)).L
+    return root
+
+
+def virtual_outliers(centres: Tensor, root: Tensor) -> Tensor:
+    """For each centre, the least likely of `DRAWS` Gaussian draws, in one draw.
+
+    Its direction is uniform, and its squared Mahalanobis distance is the largest of that many χ² numbers.
+    """
+    from scipy.special import chdtri
+
+    uniform = torch.rand(len(centres), 1, dtype=torch.float64).clamp_min(1e-12)
+    distances = torch.from_numpy(chdtri(centres.shape[1], -(uniform.log() / DRAWS).expm1().numpy())).sqrt()
+    return centres + (distances * unit_rows(torch.randn(centres.shape))).to(root) @ root.T
