@@ -32,6 +32,9 @@ class Case(NamedTuple):
     options: str = ""
     """Those that match the peer's defaults."""
 
+    def ours(self, name):
+        return detector_from(f"{name},{self.options}".rstrip(","))
+
 
 CASES = {
     "msp": Case("MaxSoftmax", queries=ROWS),
@@ -62,7 +65,7 @@ CASES = {
 }
 
 
-def embeddings(rows, classes, width, device, seed=0):
+def clusters(rows, classes, width, device, seed=0):
     """Non-negative class clusters, like the pooled features of a CNN, with a head that classifies them."""
     means = torch.randn(classes, width, generator=torch.Generator().manual_seed(classes)) / 2
     labels = torch.arange(rows) % classes
@@ -88,7 +91,7 @@ def cell(seconds, limit=0.0):
 
 def measure(name, train, queries, device):
     case, fitted = CASES.get(name, Case()), {}
-    ours = detector_from(f"{name},{case.options}".rstrip(","))
+    ours = case.ours(name)
     fits = {"oodscope": partial(ours.fit, train if Needs.EMBEDDING in ours.needs else train.only(Needs.LOGITS))}
     if case.peer:
         maker = OnFeatures(library, train, train[:10_000]).makers()[case.peer]
@@ -112,7 +115,7 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     logging.disable(logging.WARNING)
     torch.set_grad_enabled(False)
-    train, queries = (embeddings(ROWS, CLASSES, WIDTH, arguments.device, seed) for seed in (0, 1))
+    train, queries = (clusters(ROWS, CLASSES, WIDTH, arguments.device, seed) for seed in (0, 1))
     plain = [name for name, kind in REGISTRY.items() if not kind.needs & (Needs.LAYERS | Needs.GRADIENTS)]
     print(f"torch {torch.__version__}, {torch.get_num_threads()} threads, on {arguments.device}; times in ms")
     print("| Detector | Fit | Speed-up | One query | Speed-up | Queries | Those | Speed-up | Products |")

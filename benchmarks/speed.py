@@ -1,12 +1,10 @@
-"""oodscope beside its peers, through the public interface.
+"""Large problems, metrics and whole guards beside their peers, through the public interface.
 
 python benchmarks/speed.py [--device cuda] [NAME ...]
 """
 
-import argparse
 import subprocess
 import sys
-import tempfile
 from functools import partial
 from pathlib import Path
 
@@ -14,32 +12,19 @@ import faiss
 import numpy as np
 import torch
 import torchvision
+from detectors import clusters
 from pytorch_ood import detector as peer
 from sklearn import metrics
-from timing import median_seconds, report
+from timing import PAUSE, median_seconds, product_seconds, report, run_cases
 
 import oodscope
 from oodscope import Features
 from oodscope.models.networks import resnet18
 
-PAUSE = 0.1
 
-
-def embeddings(rows, classes, width, device, seed=0):
-    """Non-negative class clusters, like the pooled features of a CNN."""
-    means = torch.randn(classes, width, generator=torch.Generator().manual_seed(classes)) / 2
-    labels = torch.arange(rows) % classes
-    noise = torch.randn(rows, width, generator=torch.Generator().manual_seed(seed))
-    return noise.add_(means[labels]).relu_().to(device), labels.to(device)
-
-
-def product_seconds(multiplications, device):
-    """How long that many multiplications take at the rate of this machine's best large float32 product."""
-    square = torch.randn(4096, 4096, device=device)
-    contenders = {"torch": lambda: square @ square}
-    if device == "cpu":
-        contenders["numpy"] = lambda: square.numpy() @ square.numpy()
-    return multiplications * min(median_seconds(contenders, 2, PAUSE).values()) / 4096**3
+def embeddings(*sizes, **options):
+    features = clusters(*sizes, **options)
+    return features.embedding, features.labels
 
 
 def score_with(detector, **parts):
@@ -89,32 +74,6 @@ def knn(device):
         report(f"kNN, {queries} queries, 50,000 × 512, k = 50", median_seconds(contenders, rounds, PAUSE), limit)
 
 
-def other_detectors(device):
-    z, y = embeddings(50_000, 100, 512, device)
-    head = torch.nn.Linear(512, 100, device=device).requires_grad_(False)
-    q, logits = z[:5000], torch.randn(50_000, 1000, device=device) * 3
-    for name, theirs in (
-        ("relative-mahalanobis", peer.RMD(None)),
-        ("vim", peer.ViM(None, 256, head.weight, head.bias)),
-    ):
-        fit = fit_with(name, embedding=z, labels=y, head=head)
-        contenders = {"oodscope": fit, "pytorch-ood": partial(theirs.fit_features, z, y)}
-        report(f"{name} fit, 50,000 × 512", median_seconds(contenders, 3, PAUSE))
-        score = score_with(fit(), embedding=q, head=head)
-        contenders = {"oodscope": score, "pytorch-ood": partial(theirs.predict_features, q)}
-        report(f"{name}, 5000 queries", median_seconds(contenders, 5))
-    by_logits = {
-        "msp": peer.MaxSoftmax,
-        "max-logit": peer.MaxLogit,
-        "entropy": peer.Entropy,
-        "energy": peer.EnergyBased,
-    }
-    for name, theirs in by_logits.items():
-        score = score_with(oodscope.detector(name), logits=logits)
-        contenders = {"oodscope": score, "pytorch-ood": partial(theirs(None).predict_logits, logits)}
-        report(f"{name}, 50,000 × 1000 logits", median_seconds(contenders, 5))
-
-
 def ranking(device):
     for rows, rounds in ((2_000_000, 3), (2000, 50)):
         is_ood = np.arange(rows) >= rows // 2
@@ -150,59 +109,38 @@ def check(device):
         report(f"check, ResNet-18, batch {rows} ({seconds['oodscope'] / seconds['forward pass']:.3f} passes)", seconds)
 
 
-def layer_ensemble(device):
-    """Both run the network, which is most of the work. Our fit also tunes the layers' weights and calibrates."""
+def guards(device):
+    """The detectors that read inner layers or run the network again. Our fit also tunes and calibrates."""
     torch.manual_seed(0)
-    model, images = resnet18(width=16).to(device).eval(), torch.rand(3200, 3, 32, 32)
-    train, holdout, queries = (images[:2500], torch.arange(2500) % 10), images[2500:2600], images[2700:].to(device)
-    theirs = peer.MultiMahalanobis(list(model.children())[:5]).to(device)
+    model, images = resnet18(width=16).to(device).eval(), torch.rand(1264, 3, 32, 32)
+    train, holdout, queries = (images[:1000], torch.arange(1000) % 10), images[1000:1100], images[1200:].to(device)
     batches = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(*train), 128)
-    ours = partial(oodscope.fit, model, train, holdout, "mahalanobis-ensemble", outliers=images[2600:2700] ** 2)
-    seconds = median_seconds({"oodscope": ours, "pytorch-ood": partial(theirs.fit, batches)}, 2)
-    report("Layer ensemble, ResNet-18 of width 16, fit on 2,500 images", seconds)
-    guard = ours()
-    for rows, rounds in ((1, 100), (500, 3)):
-        contenders = {"oodscope": guard.check, "pytorch-ood": theirs, "forward pass": model}
-        contenders = {name: torch.no_grad()(partial(each, queries[:rows])) for name, each in contenders.items()}
-        report(f"The same, scoring {rows}", median_seconds(contenders, rounds))
+    peers = {
+        "mahalanobis-ensemble": peer.MultiMahalanobis(list(model.children())[:5]),
+        "odin": peer.ODIN(model),
+        **dict.fromkeys(("mahalanobis-full", "lid", "style", "sem", "abnormality")),
+    }
+    for name, theirs in peers.items():
+        tuned = oodscope.detector(name).negatives == "required"
+        fit = partial(oodscope.fit, model, train, holdout, name, outliers=images[1100:1200] ** 2 if tuned else None)
+        made, peer_side = [], {"pytorch-ood": theirs.to(device)} if theirs else {}
+        fits = {side: partial(each.fit, batches) for side, each in peer_side.items() if each.requires_fit}
+        report(f"{name}, fit on 1,000 images", median_seconds({"oodscope": lambda: made.append(fit()), **fits}))  # noqa: B023
+        for rows in (1, 64):
+            contenders = {"oodscope": made[0].check, **peer_side, "forward pass": model}
+            contenders = {side: torch.no_grad()(partial(each, queries[:rows])) for side, each in contenders.items()}
+            report(f"{name}, batch {rows}", median_seconds(contenders))
 
 
 def memory(device):
-    script = Path(__file__).with_name("memory.py")
+    script = [sys.executable, Path(__file__).with_name("memory.py")]
+    sizes = ["--width", "512", "--classes", "100", "--holdout", "5000", "--parts", "inputs"]
     for name in ("auto", "knn"):
-        short, long = (float(subprocess.check_output([sys.executable, script, n, name])) for n in ("60000", "600000"))
+        short, long = (float(subprocess.check_output([*script, rows, name, *sizes])) for rows in ("60000", "600000"))
         print(
             f"Peak memory of fit, {name}: 60,000 rows {short:.0f} MB; 600,000 rows {long:.0f} MB ({long / short:.3f}×)"
         )
 
 
-def command_line(device):
-    def command(*words):
-        return partial(subprocess.run, [sys.executable, *map(str, words)], check=True, capture_output=True)
-
-    report("oodscope --help", median_seconds({"oodscope": command("-m", "oodscope", "--help")}, 10))
-    with tempfile.TemporaryDirectory() as folder:
-        guard, data = Path(folder, "guard.safetensors"), Path(folder, "data.npz")
-        for rows in (1000, 100_000):
-            z, y = embeddings(rows, 10, 512, "cpu")
-            np.savez(data, embedding=z.numpy(), labels=y.numpy())
-            contenders = {
-                "fit": command("-m", "oodscope", "fit", data, "--unseen", "--out", guard),
-                "check": command("-m", "oodscope", "check", guard, data),
-                "importing torch": command("-c", "import torch"),
-            }
-            times = "; ".join(f"{name} {t:.2f} s" for name, t in median_seconds(contenders, 2).items())
-            print(f"Command line, {rows:,} × 512 embeddings: {times}", flush=True)
-
-
-CASES = [mahalanobis_score, mahalanobis_fit, knn, other_detectors, ranking, check, layer_ensemble, memory, command_line]
-
 if __name__ == "__main__":
-    cases = {case.__name__: case for case in CASES}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"any of: {' '.join(cases)}")
-    parser.add_argument("--device", default="cpu")
-    arguments = parser.parse_args()
-    print(f"torch {torch.__version__}, {torch.get_num_threads()} threads, on {arguments.device}")
-    for name in arguments.names or cases:
-        cases[name](arguments.device)
+    run_cases(__doc__, [mahalanobis_score, mahalanobis_fit, knn, ranking, check, guards, memory])

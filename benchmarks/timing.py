@@ -1,6 +1,7 @@
 """Timing contenders fairly: in one process, in turns, after a warm-up."""
 
 import argparse
+import math
 import os
 import statistics
 import time
@@ -23,7 +24,7 @@ def now():
 def median_seconds(contenders, rounds=None, pause=0.0):
     """Each contender's median time. Taking turns spreads any drift of the machine over all of them.
 
-    Without `rounds` there are as many as fit in half a second, and work that is slower than that runs once.
+    Without `rounds` there are as many as fit in half a second, but at least one; work of over 3 s is timed cold.
     `pause` lets one library's idle threads stop spinning before the next is timed.
     """
 
@@ -39,7 +40,7 @@ def median_seconds(contenders, rounds=None, pause=0.0):
 
     first = one_round()
     if rounds is None:
-        rounds = min(200, int(0.5 / (sum(first) + pause * len(first))))
+        rounds = 0 if sum(first) > 3 else min(200, math.ceil(0.5 / (sum(first) + pause * len(first))))
     times = zip(*[one_round() for _ in range(rounds)] or [first], strict=True)
     return {name: statistics.median(seconds) for name, seconds in zip(contenders, times, strict=True)}
 
