@@ -102,7 +102,8 @@ def test_rank_one_removal_matches_the_svd(shape):
     left, values, right = np.linalg.svd(maps.double().numpy(), full_matrices=False)
     expected = (left[:, :, 1:] * values[:, None, 1:]) @ right[:, 1:]
     maps[0], expected[0] = 0, 0
-    np.testing.assert_allclose(without_rank_one(maps), expected, atol=1e-4)
+    for scale in (1e-14, 1, 1e14):
+        np.testing.assert_allclose(without_rank_one(maps * scale) / scale, expected, atol=1e-4)
     np.testing.assert_allclose(mean_without_rank_one(maps), expected.mean(axis=2), atol=1e-4)
 
 

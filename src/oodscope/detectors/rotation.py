@@ -64,7 +64,7 @@ def turn_losses(logits: Tensor) -> Tensor:
 
 def require_square(images: object) -> Tensor:
     if not isinstance(images, Tensor) or images.ndim < 3 or images.shape[-1] != images.shape[-2]:
-        given = f"the shape {tuple(images.shape[1:])}" if isinstance(images, Tensor) else "inputs that are no tensors"
+        given = f"the shape {tuple(images.shape[1:])}" if isinstance(images, Tensor) else "texts or files as they are"
         raise OodscopeError(f"`rotation` turns square C×H×W images, not {given}. Resize them, with image_size=.")
     return images
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from oodscope.arrays import full_precision, unit_rows, widen
+from oodscope.arrays import full_precision, widen
 
 GRAM_ORDERS = 5
 SQUARINGS = 9  # as 512 power iterations, which err by under 10⁻⁴ unless the top singular values are within 1%
@@ -56,7 +56,8 @@ def _leading_projector(maps: Tensor) -> Tensor:
 
 
 def _of_unit_size(matrices: Tensor) -> Tensor:
-    return unit_rows(matrices.flatten(1)).view_as(matrices)
+    traces = matrices.diagonal(dim1=1, dim2=2).sum(dim=1).view(-1, 1, 1)
+    return matrices / traces.clamp_min(torch.finfo(matrices.dtype).tiny)
 
 
 REDUCTIONS: dict[str, Callable[[Tensor], Tensor]] = {"gram": gram_sums, "rankfeat": mean_without_rank_one}
