@@ -222,6 +222,7 @@ class Detector:
     @staticmethod
     def restore(content: storage.Json, tensors: storage.Tensors) -> "Detector":
         restored = detector(content["name"], **content["options"])
+        tensors = restored._upgraded(tensors)
         for name in restored._fields(fitted=True):
             setattr(restored, name, tensors[name])
         restored._widths = content["widths"]
@@ -231,6 +232,10 @@ class Detector:
         ]
         restored._derive()
         return restored
+
+    def _upgraded(self, tensors: storage.Tensors) -> storage.Tensors:
+        """A file's tensors, with any that it was saved without."""
+        return tensors
 
     def save(self, path: storage.PathLike) -> None:
         storage.write_tensors(path, "detector", *self.export())

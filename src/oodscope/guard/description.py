@@ -7,6 +7,7 @@ import numpy as np
 from oodscope.data.batches import Columns
 from oodscope.data.classes import Classes
 from oodscope.detectors import Detector
+from oodscope.detectors.auto import Auto
 from oodscope.errors import listing
 from oodscope.guard.additions import Additions
 from oodscope.guard.attachment import Attachment
@@ -73,6 +74,9 @@ def _added(additions: Additions, promise: Promise) -> str:
 
 
 def _detector(detector: Detector) -> str:
+    if isinstance(detector, Auto):
+        signals = ", ".join(f"{name} of {reads} ({weight})" for name, reads, weight, _ in detector.explain().rows)
+        return f"auto, fusing {signals}" + ("; with an allowance for style" if len(detector.allowance) else "")
     options = ", ".join(f"{name}={_short(value)}" for name, value in detector.options.items() if value is not None)
     members = ", ".join(dict.fromkeys(_detector(member) for member in detector.members))
     return detector.name + (f" ({options})" if options else "") + (f", fusing {members}" if members else "")

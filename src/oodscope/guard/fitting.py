@@ -140,17 +140,17 @@ def fit(
         stack.close()
         pool_inputs_seen(met, team)
         attachment = None if extractor is None or met.probe is None else Attachment.of(extractor, met.probe)
-        guard = _finished(learner, tuning, promise, met, attachment) if team.leads else None
+        guard = finished(learner, tuning, promise, met, attachment) if team.leads else None
         return _in_every_process(guard, attachment, team)
 
 
-def _finished(
+def finished(
     learner: Learner, tuning: Tuning, promise: Promise, met: Connection, attachment: Attachment | None
 ) -> Guard:
     scorer, held = learner.finish(promise)
     view = None if attachment is None else scorer.view(met.extractor, attachment.probe)
     learner.fit_inputs(view)
-    held = tuning.run(scorer, held, view, learner.used, promise, learner.classes)
+    held = tuning.run(scorer, held, view, learner.used, promise, learner.classes, learner.rows)
     calibration = Calibration.on(held, scorer, view, learner.classes, promise)
     learner.used.add_calibration(held.hashes)
     columns = met.source.columns

@@ -90,7 +90,7 @@ def extract(
     model: Any,
     data: Any,
     *,
-    layers: Layers = (),
+    layers: Layers = "stages",
     preprocess: Any = None,
     embedding_layer: str | None = None,
     style_layer: str | None = None,
@@ -101,7 +101,7 @@ def extract(
     """The embedding, logits, head and style statistics of `data`, from one forward pass.
 
     `layers` adds inner layers, averaged over positions, to `Features.layers`: "stages" (the stem and each
-    stage), "late" (the last blocks), "all" or module names. `Features.levels` gives them with the embedding,
+    stage, which `auto` reads), "late", "all", "none" or module names. `Features.levels` gives them with the embedding,
     which stands for the last block. The other arguments are those of `fit`. An invalid input keeps its row,
     filled with NaN. The result is on the CPU.
     """

@@ -73,10 +73,11 @@ def measure(
         if repr(layers) not in benches:
             benches[repr(layers)] = Bench(lab, problem, model, layers)
         groups.setdefault(benches[repr(layers)], {})[name] = each
-    scores = {name: found for bench, group in groups.items() for name, found in bench.scores(group).items()}
+    divided = (lab.team.divided(bench.scores, group) for bench, group in groups.items())
+    scores = {name: found for each in divided for name, found in each.items()}
     run.scores = {name: scores[name] for name in chosen}
     if "auto" in chosen and problem.holdout is not None:
-        run.verdicts = usual.verdicts()
+        run.verdicts = benches[repr(chosen["auto"].layers_wanted())].verdicts()
     return run
 
 
@@ -94,6 +95,7 @@ def _all_that_fit(bench: Bench) -> dict[str, Detector]:
     return {
         name: each
         for name, each in every.items()
-        if (name == "odin" and gradients)
+        if name == "auto"
+        or (name == "odin" and gradients)
         or not (needs_guard(each) or each.layers_wanted() or each.needs_of(available) & ~available != Needs.NOTHING)
     }

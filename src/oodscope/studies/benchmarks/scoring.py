@@ -14,14 +14,24 @@ from oodscope import storage
 from oodscope.arrays import Array, as_array
 from oodscope.data.batches import Table
 from oodscope.data.classes import Classes, choose_classes
-from oodscope.detectors import Detector, ModelDetector, fit_together
+from oodscope.data.hashing import row_hashes
+from oodscope.data.opening import open_data
+from oodscope.detectors import Detector, ModelDetector, detector, fit_together
 from oodscope.errors import OodscopeError
 from oodscope.evaluation.protocols import Protocol
 from oodscope.features import Features
-from oodscope.guard.fitting import fit
-from oodscope.guard.learner import HEAD_SAMPLE
+from oodscope.guard.attachment import Attachment
+from oodscope.guard.conformal import Promise
+from oodscope.guard.findings import Findings
+from oodscope.guard.fitting import finished, fit
+from oodscope.guard.guard import Guard
+from oodscope.guard.holdout import Holdout
+from oodscope.guard.learner import HEAD_SAMPLE, Learner
 from oodscope.guard.scorer import scaled, scaling_of, with_head
+from oodscope.guard.tuning import Tuning
 from oodscope.models.layers import Layers
+from oodscope.models.observing import observe
+from oodscope.processes import Team
 from oodscope.stats.classifiers import fit_head
 from oodscope.stats.summary import MomentsOf, Summariser
 from oodscope.studies.benchmarks.problem import KNOWN, Problem
@@ -125,34 +135,60 @@ class Bench:
             if each.logits is not None and each.labels is not None
         }
 
+    @cached_property
+    def findings(self) -> dict[str, Findings]:
+        """The default guard's, on every test set."""
+        guard = self._default_guard()
+        return {name: guard.check(self.features[name]) for name in self.tests}
+
+    def _default_guard(self) -> Guard:
+        """As `fit` makes it, but from the cached training features. The holdout is read without its labels, since
+        a guard would refuse a model near chance, whose figures a benchmark should show."""
+        met, train = self._reader.met, self.features[TRAIN]
+        if met.extractor is None or met.probe is None or met.probe.kind not in ("tensor", "image"):
+            return fit(None, train, self.features[HOLDOUT].with_labels(None))  # only images are rehearsed on
+        auto = detector("auto")
+        tuning, source = Tuning.plan(auto, None, met.reading), open_data(self._unlabelled_holdout, met.reading)
+        seen = observe(met.extractor, source, "Reading the holdout")
+        held = Holdout.join(Holdout.batches(seen, keep_inputs=True, what=HOLDOUT), tuning.inputs_wanted)
+        names = tuple(map(str, range(train.widths.get("logits", 0))))
+        learner = Learner(auto, held, Classes(names, True), stored=False, fixed_classes=True, scale=False)
+        labels, train = train.label_values(), train.matching(held.features.widths, "model")
+        train.head = held.features.head
+        learner.learn([Holdout(train, labels, row_hashes(train.main), [])], Team())
+        return finished(learner, tuning, Promise(0.05), met, Attachment.of(met.extractor, met.probe))
+
+    @property
+    def _unlabelled_holdout(self) -> Table:
+        holdout = self.problem.holdout
+        return replace(holdout if isinstance(holdout, Table) else Table(holdout), label=False)
+
     def verdicts(self) -> dict[str, dict[str, float]]:
-        guard = fit(None, self.features[TRAIN], self.features[HOLDOUT].with_labels(None))
-        counts = {name: guard.check(self.features[name]).counts() for name in self.tests}
+        counts = {name: found.counts() for name, found in self.findings.items()}
         return {name: {verdict: n / sum(each.values()) for verdict, n in each.items()} for name, each in counts.items()}
 
     def scores(self, detectors: Mapping[str, Detector]) -> dict[str, Scores]:
         """Those that read features alone are fitted together, on the cached features."""
-        plain = {label: copy.deepcopy(each) for label, each in detectors.items() if not needs_guard(each)}
+        held = self.features.get(HOLDOUT)
+        default = {label for label, each in detectors.items() if each.name == "auto" and held is not None}
+        guarded = {label for label, each in detectors.items() if needs_guard(each)}
+        plain = {label: copy.deepcopy(each) for label, each in detectors.items() if label not in default | guarded}
         fit_together(list(plain.values()), self.features[TRAIN])
         for each in plain.values():
-            if each.tunes_without_negatives and HOLDOUT in self.features:
-                each.tune(self.features[HOLDOUT])
-        return {
-            label: {name: as_array(plain[label].score(self.features[name])) for name in self.tests}
-            if label in plain
-            else self._guarded_scores(each)
-            for label, each in detectors.items()
-        }
+            if each.tunes_without_negatives and held is not None:
+                each.tune(held)
+        found = {label: {name: each.score for name, each in self.findings.items()} for label in default}
+        found |= {label: self._guarded_scores(detectors[label]) for label in guarded}
+        for label, each in plain.items():
+            found[label] = {name: as_array(each.score(self.features[name])) for name in self.tests}
+        return {label: found[label] for label in detectors}
 
     def _guarded_scores(self, detector: Detector) -> Scores:
         problem = self.problem
         if problem.holdout is None:
             raise OodscopeError(f"`{detector.name}` is used through a guard, which needs a holdout. Add one.")
         outliers = None if detector.negatives == "unused" else problem.outliers
-        # Without labels, since a guard would refuse a model near chance, whose figures a benchmark should show.
-        holdout = replace(
-            problem.holdout if isinstance(problem.holdout, Table) else Table(problem.holdout), label=False
-        )
+        holdout = self._unlabelled_holdout
         data = [problem.train, problem.holdout, outliers, self.tests]
         code = inspect.getsource(inspect.getmodule(detector) or type(detector))
         with self.lab.cache.slot("scores", self._reader.key(data), detector, code) as path:

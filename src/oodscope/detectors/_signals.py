@@ -1,0 +1,89 @@
+"""The scores that `auto` fuses, and the weight that each has before any rehearsal."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from oodscope.detectors.base import Detector, detector
+from oodscope.features import Features, Needs
+from oodscope.models.layers import MODEL_INPUT
+from oodscope.stats.summary import MomentsOf, Request, SampleOf, Summary, classes_of
+
+BANK = SampleOf(16_384, Needs.EMBEDDING)
+SMALL_BANK = 4096
+BANK_NUMBERS = 6_000_000  # so that a search costs a fraction of one forward pass
+NARROW = 16  # in so few dimensions, a direction alone says too little
+INNER_LAYERS, WIDEST_INNER = 2, 2048
+LEAST_WEIGHT = 0.05  # a signal of less is not worth computing
+FLOOR = -2.0  # in deviations: one signal's overconfidence must not cancel the others
+VETO = 2.5  # a signal with this floor counts only beyond the ordinary range
+
+
+class Signal(NamedTuple):
+    detector: Detector
+    weight: float
+    level: str | None = None
+    """The inner layer that it takes as its embedding."""
+    floor: float = FLOOR
+
+
+def requests(available: Needs) -> list[Request]:
+    return [SampleOf(), *([MomentsOf(), MomentsOf(normalised=True), BANK] if Needs.EMBEDDING in available else [])]
+
+
+def fitted_signals(summary: Summary) -> list[Signal]:
+    """Training keeps in the last layer what tells the known classes apart. With many classes that is a rich
+    description, and the logits find what matches none of them. With few, most of what is new about an input is
+    lost by then, and must be read from inner layers."""
+    example = summary.example
+    if example.embedding is None:
+        return [Signal(detector("msp").learn(summary), 1)]
+    classes = len(summary.gaussians[MomentsOf()].labels)
+    tens = min(max(classes, 2), 100) / 10
+    of_classes, of_inner = tens**0.7, min(0.8 * tens**-1.5, 6)
+    signals = _on_embedding(summary, classes)
+    if classes > 1:
+        signals.append(Signal(detector("relative-mahalanobis++").learn(summary), 0.15 * of_classes))
+    if example.logits is not None:
+        signals += [Signal(detector(name).learn(summary), 0.13 * of_classes) for name in ("msp", "max-logit")]
+    sample = summary.samples[SampleOf()]
+    if MODEL_INPUT in example.levels:
+        signals.append(Signal(_scaled_neighbours(sample.levels[MODEL_INPUT]), 1, MODEL_INPUT))
+    if of_inner >= LEAST_WEIGHT and (inner := inner_levels(example)):
+        for level in inner:
+            member = detector("mahalanobis++").fit(Features(sample.levels[level], labels=classes_of(sample)))
+            signals.append(Signal(member, of_inner / len(inner), level))
+    return signals
+
+
+def inner_levels(features: Features) -> list[str]:
+    """The last inner layers: earlier ones see mostly style."""
+    levels = features.levels.items()
+    usable = [name for name, rows in levels if name not in ("embedding", MODEL_INPUT) and rows.shape[1] <= WIDEST_INNER]
+    return usable[-INNER_LAYERS:]
+
+
+def _on_embedding(summary: Summary, classes: int) -> list[Signal]:
+    sample = summary.samples[BANK]
+    width = sample.main.shape[1]
+    if width <= NARROW:
+        nearest = _scaled_neighbours(sample.main)
+    else:
+        bank = _thinned(sample, min(max(SMALL_BANK, 100 * classes), max(2048, BANK_NUMBERS // width)))
+        nearest = detector("knn", k=min(2, len(bank)), bank_size=len(bank)).fit(bank)
+    return [
+        Signal(nearest, 1),
+        Signal(detector("mahalanobis++").learn(summary), 0.3),
+        # It alone sees the embedding's length. That misleads within the ordinary range, but not far beyond it.
+        Signal(detector("mahalanobis").learn(summary), 1, floor=VETO),
+    ]
+
+
+def _scaled_neighbours(rows: Tensor) -> Detector:
+    return detector("scaled-knn").fit(_thinned(Features(rows), SMALL_BANK))
+
+
+def _thinned(sample: Features, rows: int) -> Features:
+    """Evenly spaced rows, since a sample of little data is in the data's order."""
+    return sample[torch.linspace(0, len(sample) - 1, min(rows, len(sample)), dtype=torch.float64).long()]
