@@ -10,7 +10,7 @@ from torch import Tensor
 from oodscope import progress
 from oodscope.data.batches import Inputs
 from oodscope.data.items import Items
-from oodscope.detectors.auto import Examples
+from oodscope.detectors.auto.lessons import Examples
 from oodscope.features import Features
 from oodscope.guard.holdout import Holdout
 from oodscope.models.view import View

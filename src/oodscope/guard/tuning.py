@@ -14,7 +14,8 @@ from oodscope.data.classes import Classes
 from oodscope.data.items import Items
 from oodscope.data.opening import open_data
 from oodscope.detectors import REGISTRY, Detector, ModelDetector
-from oodscope.detectors.auto import Auto, Examples
+from oodscope.detectors.auto import Auto
+from oodscope.detectors.auto.lessons import Examples
 from oodscope.errors import OodscopeError, listing
 from oodscope.features import Features
 from oodscope.guard.conformal import Promise
@@ -181,7 +182,7 @@ class Tuning:
             raw = [row for batch in ordinary.raw() for row in (batch.values if isinstance(batch, Items) else batch)]
             answers = None if known.logits is None else known.logits.argmax(dim=1)
             made = changed_copies([raw[row] for row in order], answers, model, copies, self.exclude)
-            shifted, outliers = ([each] if len(each.features) >= FEWEST_EXAMPLES else [] for each in made)
+            shifted, outliers = ([each] if len(each) >= FEWEST_EXAMPLES else [] for each in made)
         words = ["synthetic outliers made from them"] * len(outliers)
         if self.shifted is not None:
             given = self._sampled(self.shifted, holdout, model, "shifted examples")

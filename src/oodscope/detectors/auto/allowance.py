@@ -1,15 +1,16 @@
 """The allowance for style: a restyled input may score higher than an ordinary one before it counts as novel.
 
-Scores between the top of the ordinary range and what restyled inputs reach are squeezed into the top of the
-ordinary range. Nothing is reordered within one style, and thresholds are set afterwards, so the promise holds.
+Scores from the top of the ordinary range up to what restyled inputs reach are squeezed into the top of the
+ordinary range; higher ones stay as they are. Nothing is reordered within one style, and thresholds are set
+afterwards, so the promise holds.
 """
 
 import torch
 from torch import Tensor
 
-KNEE, TOP = 0.88, 0.94  # of ordinary scores: just below the threshold at the usual false-alarm rate
+KNEE, TOP = 0.9, 0.94  # of ordinary scores: just below the threshold at the usual false-alarm rate
 UNUSUAL_STYLE = 0.95  # of ordinary style scores, from where the allowance grows
-FULL_STYLE = 0.7  # of the style scores of restyled inputs, where it is granted in full
+FULL_STYLE = 0.6  # of the style scores of restyled inputs, where it is granted in full
 
 
 def fit_allowance(scores: Tensor, styles: Tensor, restyled_styles: Tensor, limit: Tensor) -> Tensor:
@@ -29,4 +30,6 @@ def fit_allowance(scores: Tensor, styles: Tensor, restyled_styles: Tensor, limit
 def allowed(scores: Tensor, styles: Tensor, allowance: Tensor) -> Tensor:
     knee, room, most, start, unit, reach = allowance.unbind()
     granted = most * (((styles - start) / unit).clamp_min(0).log1p() / reach).clamp_max(1)
-    return scores - granted * ((scores - knee) / (room + granted)).clamp(0, 1)
+    above, span = scores - knee, room + granted
+    rising, falling = above / span, 1 - (above - span) / room
+    return scores - granted * rising.minimum(falling).clamp_min(0)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from oodscope.arrays import unit_rows
 from oodscope.detectors.base import Detector, detector
 from oodscope.features import Features, Needs
 from oodscope.models.layers import MODEL_INPUT
@@ -16,6 +17,7 @@ BANK_NUMBERS = 6_000_000  # so that a search costs a fraction of one forward pas
 NARROW = 16  # in so few dimensions, a direction alone says too little
 INNER_LAYERS, WIDEST_INNER = 2, 2048
 LEAST_WEIGHT = 0.05  # a signal of less is not worth computing
+PROBE_WEIGHT = 0.2  # beside the others' total of 1
 FLOOR = -2.0  # in deviations: one signal's overconfidence must not cancel the others
 VETO = 2.5  # a signal with this floor counts only beyond the ordinary range
 
@@ -62,6 +64,12 @@ def inner_levels(features: Features) -> list[str]:
     levels = features.levels.items()
     usable = [name for name, rows in levels if name not in ("embedding", MODEL_INPUT) and rows.shape[1] <= WIDEST_INNER]
     return usable[-INNER_LAYERS:]
+
+
+def probed(features: Features) -> Tensor:
+    """What a probe reads: the last layers, each at unit length."""
+    inner = (unit_rows(features.levels[name]) for name in inner_levels(features))
+    return torch.cat([*inner, features.unit_embedding], dim=1)
 
 
 def _on_embedding(summary: Summary, classes: int) -> list[Signal]:
