@@ -151,3 +151,29 @@ def test_inference_mode_may_differ_between_fitting_and_checking(detector, model,
         found = [guard.check(digits["test"][0].clone()) for guard in guards]
     for each in (*found, guards[1].check(digits["test"])):
         assert_same_findings(each, expected)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_check_waits_for_the_gpu_once_before_the_pass_and_once_after(model, digits):
+    guard, inputs = oodscope.fit(model.cuda(), digits["train"], digits["holdout"]), digits["novel"][0].cuda()
+    guard.check(inputs)
+    torch.cuda.set_sync_debug_mode("warn")
+    try:
+        with pytest.warns(UserWarning, match="synchronizing") as waits:
+            guard.check(inputs)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert len(waits) == 2, [f"{each.filename}:{each.lineno}" for each in waits]
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_added_classes_and_invalid_rows_on_a_gpu(guard, model, digits):
+    images, labels = digits["novel"]
+    guard.add_class("seven", images[labels == 7][:60])
+    inputs = images[300:].clone()
+    inputs[0], inputs[1] = torch.nan, 3e38
+    expected = guard.check(inputs)
+    model.cuda()
+    found = guard.check(inputs.cuda())
+    assert found.reason.tolist() == expected.reason.tolist() and "seven" in found.label
+    assert (found.verdict == expected.verdict).mean() > 0.97 and (found.label == expected.label).mean() > 0.97

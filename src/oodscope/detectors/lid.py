@@ -55,7 +55,10 @@ class LocalDimension(Layered, Weighted, name="lid"):
 
 def _dimension(rows: Tensor, bank: Tensor, k: int) -> Tensor:
     # By differences: the estimate turns on ratios near 1, which a product's rounding would swamp.
-    distances = torch.cdist(rows, bank, compute_mode="donot_use_mm_for_euclid_dist")
+    if torch.compiler.is_compiling():  # ONNX has no cdist
+        distances: Tensor = torch.linalg.vector_norm(rows[:, None] - bank, dim=2)
+    else:
+        distances = torch.cdist(rows, bank, compute_mode="donot_use_mm_for_euclid_dist")
     nearest = distances.topk(k, dim=1, largest=False).values.clamp_min(torch.finfo(rows.dtype).tiny)
     ratios = (nearest / nearest[:, -1:]).clamp_min(NEAREST_RATIO)
     return -1 / ratios.log().mean(dim=1).clamp_max(-NEAREST_RATIO)

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
+from torch.export import Dim
 
 import oodscope
 from oodscope import progress, storage
@@ -22,6 +23,7 @@ from oodscope.guard.findings import VERDICTS
 from oodscope.guard.graph import RAW, Graph
 from oodscope.guard.parity import require_parity
 from oodscope.models.extractor import Extractor
+from oodscope.models.normalize import Normalize
 from oodscope.models.observing import Observation
 from oodscope.storage import Tensors
 
@@ -33,6 +35,7 @@ if TYPE_CHECKING:
 EXAMPLE_ROWS = 32
 TRACED_ROWS = 3
 OPSET = 18
+SEGMENTS = "token_type_ids"  # for a single text mostly zeros, which models assume when they get none
 LARGEST_FILE = 2**31 - 2**24  # bytes: protobuf's limit, less room for the graph
 
 
@@ -48,6 +51,8 @@ def export_onnx(guard: "Guard", path: storage.PathLike, examples: Any) -> None:
         seen, found = next(guard.stream(examples, batch_size=EXAMPLE_ROWS, what="example data"))
         view = None if seen.inputs is None else guard.view()
         extractor = view and view.extractor
+        if extractor and any(isinstance(part, torch.jit.ScriptModule) for part in extractor.model.modules()):
+            raise OodscopeError("A TorchScript model cannot be exported. Fit the guard on the original nn.Module.")
         rows, batch, alone = _graph_inputs(guard, seen, extractor)
         graph = Graph(guard.judge, extractor, guard.cut)
         progress.say("Tracing the model and the guard")
@@ -88,6 +93,8 @@ def _graph_inputs(guard: "Guard", seen: Observation, extractor: Extractor | None
         raise OodscopeError(f"The first example {seen.invalid[0]}, and none near it is valid. Give ordinary inputs.")
     if extractor is not None and isinstance(seen.inputs, Items):
         adapter, encoded = extractor.adapter, extractor.adapter.rows_of(seen.inputs)
+        if seen.inputs.kind == "text" and not any(row[SEGMENTS].any() for row in encoded if SEGMENTS in row):
+            encoded = [{name: part for name, part in row.items() if name != SEGMENTS} for row in encoded]
         shapes = [[part.shape for part in row.values()] for row in encoded]
         rows = [row for row in valid if adapter.may_pad(encoded[row]) or shapes[row] == shapes[valid[0]]]
         rows += rows[-1:]  # so that even one example tries two batch sizes
@@ -108,10 +115,12 @@ def _graph_inputs(guard: "Guard", seen: Observation, extractor: Extractor | None
 
 def _free_axes(batch: Tensors, extractor: Extractor | None) -> dict[str, dict[int, Any]]:
     """The batch axis, and each that varied in fitting, unless the model itself fixes it."""
-    shape, dimension = (extractor and extractor.input_shape) or (), torch.export.Dim
+    shape = (extractor and extractor.input_shape) or ()
+    step = extractor and extractor.adapter.preprocess
+    may_move = None in shape and step is not None and not isinstance(step, Normalize)
     free = [axis for axis, length in enumerate(shape, start=1) if length is None]
     return {
-        name: {0: dimension.DYNAMIC} | {axis: dimension.AUTO for axis in free if axis < part.ndim}
+        name: {0: Dim.DYNAMIC} | {axis: Dim.AUTO for axis in range(1, part.ndim) if may_move or axis in free}
         for name, part in batch.items()
     }
 
@@ -143,10 +152,7 @@ def _finish(model: "ModelProto", guard: "Guard") -> None:
     for value in (*graph.input, *graph.output):
         axes = value.type.tensor_type.shape.dim
         if not axes[0].dim_param:
-            raise OodscopeError(
-                "Cannot export this guard: its model works for just one batch size once traced. Replace what "
-                "turns the size into a Python number, such as int(x.shape[0]) or a loop over the rows."
-            )
+            raise ValueError("Tracing fixed the batch size.")
         for index, axis in enumerate(axes):
             if axis.dim_param:
                 axis.dim_param = "batch" if index == 0 else "length" if len(axes) == 2 else f"axis_{index}"
@@ -186,10 +192,11 @@ def _refusing(guard: "Guard") -> Iterator[None]:
         cause: BaseException = error
         while cause.__cause__ is not None:
             cause = cause.__cause__
-        reason = str(cause).strip().partition("\n")[0][:400]
+        reason = str(cause).strip().partition("\n\n")[0][:400]
         raise OodscopeError(
             f"Cannot export this guard, whose detector is `{guard.detector.name}`: {reason}\nThe model, its "
-            "preprocessing and the detector must be tensor operations that ONNX has, with no branch on their values."
+            "preprocessing and the detector must be tensor operations that ONNX has, with no branch on a tensor's "
+            "values, no loop over its rows, and no size made a Python number, as by int(x.shape[0])."
         ) from error
 
 

@@ -54,7 +54,7 @@ def position_weights(filled: Tensor | None, maps: Tensor) -> Tensor:
     positions = maps.shape[2]
     kept = torch.full((len(maps),), positions) if filled is None else (filled * positions).round().clamp_min(1)
     weights = (torch.arange(positions) < kept[:, None]) / kept[:, None]
-    return weights[:, None].to(maps.device, torch.promote_types(maps.dtype, torch.float32))
+    return weights[:, None].to(maps.device, torch.promote_types(maps.dtype, torch.float32), non_blocking=True)
 
 
 class Adapter:

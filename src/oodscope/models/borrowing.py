@@ -38,10 +38,11 @@ def unwrap(model: object) -> nn.Module:
 
 
 def parts_of(model: nn.Module) -> list[nn.Module]:
-    """As `model.modules()` in a fifth of the time, since it makes no names. A shared part comes more than once."""
+    """As `model.modules()` but quicker, since it makes no names. A shared part comes more than once."""
     parts = [model]
     for part in parts:
-        parts += [child for child in part._modules.values() if child is not None]
+        if children := part._modules:
+            parts += [child for child in children.values() if child is not None]
     return parts
 
 

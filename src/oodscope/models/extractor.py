@@ -95,7 +95,7 @@ class Extractor:
             batches.append(self.features(feed))
             order += feed.rows or []
         features = Features.concatenate(batches)
-        return features[torch.tensor(order).argsort()] if order else features
+        return features if order == sorted(order) else features[torch.tensor(order).argsort()]
 
     def features(self, feed: Feed) -> Features:
         output, taken = self._run(feed, self._level_taps | {"style": self.anatomy.style})
