@@ -11,7 +11,7 @@ from oodscope import Detector, Features, Needs, OodscopeError
 from oodscope.detectors import REGISTRY, ModelDetector
 from oodscope.detectors.base import detector_from
 
-OF_SPECIAL_MODELS = {"ensemble", "mc-dropout"}  # test_model_detectors.py has such models
+OF_SPECIAL_MODELS = {"ensemble", "mc-dropout", "vos"}  # test_model_detectors.py has such models
 EVERY = sorted(set(REGISTRY) - OF_SPECIAL_MODELS)
 ON_FEATURES = [name for name in EVERY if not issubclass(REGISTRY[name], ModelDetector)]
 LEARNING = [name for name in ON_FEATURES if oodscope.detector(name).tensors()]

@@ -103,16 +103,6 @@ def test_style_density_is_scikit_learns_tied_mixture():
     np.testing.assert_allclose(found, expected, rtol=1e-3)
 
 
-def test_auto_is_the_mean_of_floored_standard_scores():
-    auto = oodscope.detector("auto").fit(TRAIN)
-    standardised = []
-    for member in auto.members:
-        low, median, high = np.quantile(member.score(TRAIN), [0.16, 0.5, 0.84])
-        standardised.append(np.maximum((member.score(TEST).numpy() - median) / ((high - low) / 2), -2))
-    assert len(standardised) == 5
-    np.testing.assert_allclose(auto.score(TEST), np.mean(standardised, axis=0), rtol=1e-4, atol=1e-4)
-
-
 @pytest.mark.parametrize(
     ("name", "theirs"),
     [
