@@ -15,7 +15,7 @@ test: .venv/installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses $(WORKERS) --dist worksteal
 
 benchmarks: .venv/installed-dev
-	$(BIN)/python benchmarks/speed.py
+	for name in speed detectors together commands; do $(BIN)/python benchmarks/$$name.py || exit; done
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
