@@ -11,7 +11,6 @@ from torch import Tensor
 from oodscope import options, progress
 from oodscope.data.batches import Reading, Source, Table
 from oodscope.data.classes import Classes
-from oodscope.data.items import Items
 from oodscope.data.opening import open_data
 from oodscope.detectors import REGISTRY, Detector, ModelDetector
 from oodscope.detectors.auto import Auto
@@ -20,13 +19,11 @@ from oodscope.errors import OodscopeError, listing
 from oodscope.features import Features
 from oodscope.guard.conformal import Promise
 from oodscope.guard.holdout import Holdout, Sampler, UsedRows
-from oodscope.guard.rehearsal import changed_copies, holds_images
+from oodscope.guard.rehearsal import CHANGES, can_be_changed, changed_copies
 from oodscope.guard.scorer import Scorer
 from oodscope.models.observing import first_batch, observe
 from oodscope.models.view import View
 from oodscope.perturb.attacks import ATTACKS, Attack, named_attack, require_gradients
-from oodscope.perturb.outliers import OUTLIERS
-from oodscope.perturb.styles import STYLES
 
 
 @dataclass(frozen=True)
@@ -60,7 +57,7 @@ class Tuning:
         tuning, exclude = cls._against(detector, outliers, reading), [exclude] if isinstance(exclude, str) else exclude
         if (shifted is not None or exclude) and not isinstance(detector, Auto):
             raise OodscopeError(f"Only `auto` uses shifted examples and exclusions, not `{detector.name}`. Drop them.")
-        names = [options.choice(str(name).lower(), "An excluded change", [*STYLES, *OUTLIERS]) for name in exclude]
+        names = [options.choice(str(name).lower(), "An excluded change", CHANGES) for name in exclude]
         source = None if shifted is None else _opened(shifted, reading, "set of shifted examples")
         return replace(tuning, shifted=source, exclude=names)
 
@@ -131,7 +128,7 @@ class Tuning:
         """Give the detector the rows that the thresholds can spare, and return the rest."""
         if not self._has_examples and not self.detector.tunes_without_negatives:
             return holdout
-        copying = isinstance(self.detector, Auto) and model is not None and holds_images(holdout)
+        copying = isinstance(self.detector, Auto) and model is not None and can_be_changed(holdout)
         budget = AGAINST_NEGATIVES if self._has_examples else REHEARSING if copying else SCALING
         spare = min(int(budget.share * len(holdout)), budget.most)
         # Chosen by hash: at random, whatever the order of the rows, and with duplicates together.
@@ -179,9 +176,10 @@ class Tuning:
         known = scorer.complete(ordinary.features[order])
         shifted, outliers = list[Examples](), list[Examples]()
         if copies and model is not None:
-            raw = [row for batch in ordinary.raw() for row in (batch.values if isinstance(batch, Items) else batch)]
-            answers = None if known.logits is None else known.logits.argmax(dim=1)
-            made = changed_copies([raw[row] for row in order], answers, model, copies, self.exclude)
+            logits = scorer.complete(ordinary.features).logits
+            made = changed_copies(
+                ordinary, None if logits is None else logits.argmax(dim=1), model, copies, self.exclude
+            )
             shifted, outliers = ([each] if len(each) >= FEWEST_EXAMPLES else [] for each in made)
         words = ["synthetic outliers made from them"] * len(outliers)
         if self.shifted is not None:

@@ -145,8 +145,8 @@ class Bench:
         """As `fit` makes it, but from the cached training features. The holdout is read without its labels, since
         a guard would refuse a model near chance, whose figures a benchmark should show."""
         met, train = self._reader.met, self.features[TRAIN]
-        if met.extractor is None or met.probe is None or met.probe.kind not in ("tensor", "image"):
-            return fit(None, train, self.features[HOLDOUT].with_labels(None))  # only images are rehearsed on
+        if met.extractor is None or met.probe is None or met.probe.kind == "text":
+            return fit(None, train, self.features[HOLDOUT].with_labels(None))  # texts are not rehearsed on
         auto = detector("auto")
         tuning, source = Tuning.plan(auto, None, met.reading), open_data(self._unlabelled_holdout, met.reading)
         seen = observe(met.extractor, source, "Reading the holdout")
