@@ -15,7 +15,6 @@ import numpy as np
 import torch
 from torch.export import Dim
 
-import oodscope
 from oodscope import progress, storage
 from oodscope.data.items import Items
 from oodscope.errors import OodscopeError
@@ -49,8 +48,7 @@ def export_onnx(guard: "Guard", path: storage.PathLike, examples: Any) -> None:
     with storage.replacing(path) as draft, torch.no_grad(), torch.autocast("cpu", enabled=False):
         guard = _on_cpu(guard)
         seen, found = next(guard.stream(examples, batch_size=EXAMPLE_ROWS, what="example data"))
-        view = None if seen.inputs is None else guard.view()
-        extractor = view and view.extractor
+        extractor = None if seen.inputs is None or guard.attachment is None else guard.attachment.extractor()
         if extractor and any(isinstance(part, torch.jit.ScriptModule) for part in extractor.model.modules()):
             raise OodscopeError("A TorchScript model cannot be exported. Fit the guard on the original nn.Module.")
         rows, batch, alone = _graph_inputs(guard, seen, extractor)
@@ -140,7 +138,8 @@ def _traced(graph: Graph, batch: Tensors, free_axes: dict[str, dict[int, Any]]) 
             verbose=False,
         )
     assert program is not None
-    if sum(each.const_value.nbytes for each in program.model.graph.initializers.values()) > LARGEST_FILE:
+    weights = (each.const_value for each in program.model.graph.initializers.values())
+    if sum(each.nbytes for each in weights if each is not None) > LARGEST_FILE:
         raise OodscopeError("The weights exceed the 2 GB of one ONNX file. Export a guard on stored features instead.")
     model: ModelProto = program.model_proto
     return model
@@ -169,7 +168,6 @@ def _finish(model: "ModelProto", guard: "Guard") -> None:
     for key, meaning in stated.items():
         if meaning is not None:
             model.metadata_props.add(key=key, value=json.dumps(meaning))
-    model.producer_name, model.producer_version = "oodscope", oodscope.__version__
 
 
 def _drop_notes(message: Any) -> None:

@@ -29,7 +29,8 @@ def require_parity(outputs: dict[str, Array], found: Findings, logits: Tensor | 
     p_slack = highest - lowest + added * calibration.promise.false_alarm
 
     def close(name: str, tolerance: Array | float) -> Array:
-        return np.isclose(outputs[name], getattr(found, name), FLOAT32, tolerance, equal_nan=True)
+        expected: Array = getattr(found, name)
+        return np.isclose(outputs[name], expected, FLOAT32, tolerance, equal_nan=True)
 
     same_p_values = close("p_value", 0) & close("shift_p_value", 0)
     agreeing = {
