@@ -216,7 +216,7 @@ def test_embeddings_without_labels_still_get_verdicts():
 @pytest.mark.parametrize("detector", ["auto", "odin"])
 def test_unseen_data_is_split(detector, model, digits):
     guard = oodscope.fit(model, unseen=digits["holdout"], detector=detector, groups=np.arange(300) // 5)
-    assert (guard.training_rows, len(guard.calibration.scores)) == (150, 150)
+    assert (guard.training_rows, len(guard.calibration.scores)) == (150, 120 if detector == "auto" else 150)
     assert np.mean(guard.check(digits["test"]).verdict == "novel") < 0.12
 
 
@@ -234,7 +234,7 @@ def test_a_split_is_stratified_and_keeps_groups_and_duplicates_together(seed):
 
 def test_the_table_says_what_is_used_and_promised(guard):
     text = " ".join(str(guard).split())
-    for part in ("fusing msp", "input of `head`", "at most 5%", "sample of 500 training feature rows"):
+    for part in ("fusing knn", "input of `head`", "at most 5%", "sample of 500 training feature rows"):
         assert part in text
 
 

@@ -176,7 +176,7 @@ def test_a_model_without_input_gradients_is_named_and_works_with_outliers(name, 
 @pytest.mark.parametrize(
     ("name", "holdout", "outliers", "message"),
     [
-        ("auto", 200, clusters(50, novel=True), "no use for outliers.*mahalanobis-ensemble"),
+        ("knn", 200, clusters(50, novel=True), "no use for outliers.*mahalanobis-ensemble"),
         ("lid", 200, None, "Give outliers="),
         ("mahalanobis-full", 200, clusters(50, novel=True), "runs the model again"),
         ("lid", 30, clusters(50, novel=True), "too small.*half"),

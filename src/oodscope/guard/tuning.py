@@ -109,7 +109,7 @@ class Tuning:
             cause = (
                 "runs the model again on changed inputs. Choose another detector"
                 if isinstance(self.detector, ModelDetector)
-                else "is to be tuned on attacked copies. Give real outliers= (--outliers)"
+                else "is to be tuned on attacked copies. Give outliers= (--outliers)"
             )
             raise OodscopeError(f"Input gradients need a model that takes tensors, and `{self.detector.name}` {cause}.")
         if self._has_examples and len(holdout) < 2 * max(AGAINST_NEGATIVES.fewest, promise.rows_needed):

@@ -90,7 +90,7 @@ def extract(
     model: Any,
     data: Any,
     *,
-    layers: Layers = "stages",
+    layers: Layers = "input-and-stages",
     preprocess: Any = None,
     embedding_layer: str | None = None,
     style_layer: str | None = None,
@@ -101,9 +101,10 @@ def extract(
     """The embedding, logits, head and style statistics of `data`, from one forward pass.
 
     `layers` adds inner layers, averaged over positions, to `Features.layers`: "stages" (the stem and each
-    stage, which `auto` reads), "late", "all", "none" or module names. `Features.levels` gives them with the embedding,
-    which stands for the last block. The other arguments are those of `fit`. An invalid input keeps its row,
-    filled with NaN. The result is on the CPU.
+    stage), "input-and-stages" (also the input, if that is a few columns; what `auto` reads), "late" (the last
+    blocks), "all", "none" or module names. `Features.levels` gives them with the embedding, which stands for the
+    last block. The other arguments are those of `fit`. An invalid input keeps its row, filled with NaN. The
+    result is on the CPU.
     """
     options = Options(preprocess, embedding_layer, style_layer, image_size, batch_size, device, layers=layers)
     met = connect(model, data, options, "data")

@@ -18,7 +18,7 @@ from oodscope.models.reductions import REDUCTIONS
 from oodscope.models.tracing import WEIGHTED, Pooling, Run, Tap, Trace
 
 Layers: TypeAlias = str | Sequence[str]
-"""`stages`, `late`, `all`, `last-map`, `votes`, `none`, or module names: in a list, or joined by +.
+"""`stages`, `input-and-stages`, `late`, `all`, `last-map`, `votes`, `none`, or module names: in a list, or joined by +.
 
 An ending such as `:gram` puts one of the `REDUCTIONS` in place of the mean over positions.
 """
@@ -27,7 +27,7 @@ Item = TypeVar("Item")
 FEWEST_STAGES, MOST_STAGES = 4, 6
 LATE_BLOCKS = 3
 MOST_LAYERS = 24
-MOST_COLUMNS = 128  # of a table whose columns count as a stage
+MOST_COLUMNS = 128  # of a table whose columns count as a layer
 MODEL_INPUT = Tap("", 0, "input", False).name
 
 
@@ -62,24 +62,22 @@ def find_layers(trace: Trace, layers: Layers, embedding: Tap | None) -> tuple[Ta
         return (_votes(trace),)
     if layers == "all":
         return tuple(_spaced(_inputs_of_layers(trace, embedding), MOST_LAYERS))
+    if layers == "input-and-stages":
+        return (*_columns(trace), *find_layers(trace, "stages", embedding))
     if layers not in ("stages", "late"):
         chosen = {trace.chosen(name) for name in layers.split("+")}
         return tuple(tap for run in trace.runs if (tap := run.tap("output")) in chosen)
     blocks = _blocks(trace, embedding)
-    if layers == "late":
-        return tuple(block.tap for block in blocks[-LATE_BLOCKS:])
-    return (*_columns(trace), *(block.tap for block in _stages(blocks)))
+    return tuple(block.tap for block in (blocks[-LATE_BLOCKS:] if layers == "late" else _stages(blocks)))
 
 
 def _columns(trace: Trace) -> list[Tap]:
     """The model's own input, if that is a few numbers which hidden layers follow."""
     if len(trace.readers) < 2 or (whole := trace.runs[-1]).name:
         return []
-    shape = whole.input_shape
+    shape, looks_up = whole.input_shape, any(isinstance(run.module, nn.Embedding) for run in trace.runs)
     is_table = len(shape) == 2 and shape[1] <= MOST_COLUMNS and trace.readers[0].input_shape == shape
-    return (
-        [whole.tap("input")] if is_table and not any(isinstance(run.module, nn.Embedding) for run in trace.runs) else []
-    )
+    return [whole.tap("input")] if is_table and not looks_up else []
 
 
 def _last_map(trace: Trace, embedding: Tap | None) -> Tap:

@@ -53,7 +53,7 @@ class Auto(Detector, name="auto", needs=Needs.LOGITS | Needs.EMBEDDING):
         return (Needs.LOGITS | Needs.LAYERS) & available if Needs.LOGITS in available else self.needs
 
     def layers_wanted(self) -> Layers:
-        return "stages"
+        return "input-and-stages"
 
     @property
     def tunes_without_negatives(self) -> bool:

@@ -19,7 +19,7 @@ INNER_LAYERS, WIDEST_INNER = 2, 2048
 LEAST_WEIGHT = 0.05  # a signal of less is not worth computing
 PROBE_WEIGHT = 0.2  # beside the others' total of 1
 FLOOR = -2.0  # in deviations: one signal's overconfidence must not cancel the others
-VETO = 2.5  # a signal with this floor counts only beyond the ordinary range
+VETO, EARLY_VETO = 2.5, 1.0  # a signal with such a floor counts only beyond it
 
 
 class Signal(NamedTuple):
@@ -31,7 +31,9 @@ class Signal(NamedTuple):
 
 
 def requests(available: Needs) -> list[Request]:
-    return [SampleOf(), *([MomentsOf(), MomentsOf(normalised=True), BANK] if Needs.EMBEDDING in available else [])]
+    if Needs.EMBEDDING not in available:
+        return [SampleOf()]
+    return [SampleOf(), MomentsOf(), MomentsOf(normalised=True), BANK]
 
 
 def fitted_signals(summary: Summary) -> list[Signal]:
@@ -74,18 +76,24 @@ def probed(features: Features) -> Tensor:
 
 def _on_embedding(summary: Summary, classes: int) -> list[Signal]:
     sample = summary.samples[BANK]
-    width = sample.main.shape[1]
-    if width <= NARROW:
-        nearest = _scaled_neighbours(sample.main)
-    else:
+    rows, width = sample.main, sample.main.shape[1]
+    nearest = [_scaled_neighbours(rows)] if width <= NARROW else []
+    if width > NARROW // 4:
         bank = _thinned(sample, min(max(SMALL_BANK, 100 * classes), max(2048, BANK_NUMBERS // width)))
-        nearest = detector("knn", k=min(2, len(bank)), bank_size=len(bank)).fit(bank)
+        nearest.append(detector("knn", k=min(2, len(bank)), bank_size=len(bank)).fit(bank))
+    veto = EARLY_VETO if width > NARROW and _length_tells(rows) else VETO
     return [
-        Signal(nearest, 1),
+        *(Signal(each, 1 / len(nearest)) for each in nearest),
         Signal(detector("mahalanobis++").learn(summary), 0.3),
-        # It alone sees the embedding's length. That misleads within the ordinary range, but not far beyond it.
-        Signal(detector("mahalanobis").learn(summary), 1, floor=VETO),
+        Signal(detector("mahalanobis").learn(summary), 1, floor=veto),
     ]
+
+
+def _length_tells(rows: Tensor) -> bool:
+    """Of wide rows, only `mahalanobis` sees the length. After a ReLU that grows with confidence, and misleads until
+    it is far out; where it is fixed it adds nothing."""
+    lengths, signed = rows.norm(dim=1), -rows.clamp_max(0).sum() > rows.abs().sum() / 4
+    return bool(signed and lengths.std(correction=0) > lengths.mean() / 100)
 
 
 def _scaled_neighbours(rows: Tensor) -> Detector:

@@ -69,7 +69,8 @@ def measure(
     benches = {repr(()): usual, repr([problem.top_layer]): usual}
     groups: dict[Bench, dict[str, Detector]] = {}
     for name, each in chosen.items():
-        layers = () if needs_guard(each) else each.layers_wanted()
+        by_guard = needs_guard(each) or (each.name == "auto" and problem.holdout is not None)
+        layers = () if by_guard else each.layers_wanted()
         if repr(layers) not in benches:
             benches[repr(layers)] = Bench(lab, problem, model, layers)
         groups.setdefault(benches[repr(layers)], {})[name] = each
@@ -77,7 +78,7 @@ def measure(
     scores = {name: found for each in divided for name, found in each.items()}
     run.scores = {name: scores[name] for name in chosen}
     if "auto" in chosen and problem.holdout is not None:
-        run.verdicts = benches[repr(chosen["auto"].layers_wanted())].verdicts()
+        run.verdicts = usual.verdicts()
     return run
 
 

@@ -75,7 +75,7 @@ def needs_guard(detector: Detector) -> bool:
 
 class Bench:
     def __init__(self, lab: Lab, problem: Problem, model: Any, layers: Layers = ()) -> None:
-        self.lab, self.problem, self.model = lab, problem, model
+        self.lab, self.problem, self.model, self._layers = lab, problem, model, layers
         self.tests = {**problem.pool, **problem.novel}
         self._reader = lab.reader(model, problem.train, layers=layers, **problem.extraction)
 
@@ -138,6 +138,9 @@ class Bench:
     @cached_property
     def findings(self) -> dict[str, Findings]:
         """The default guard's, on every test set."""
+        layers = detector("auto").layers_wanted()
+        if self._layers != layers and self.model is not None:
+            return Bench(self.lab, self.problem, self.model, layers).findings
         guard = self._default_guard()
         return {name: guard.check(self.features[name]) for name in self.tests}
 
