@@ -62,7 +62,7 @@ def main():
     parser.add_argument("--device", default="cpu")
     arguments = parser.parse_args()
     lab = Lab(Shelf(arguments.data), device=arguments.device)
-    task = lab.task("digits")
+    task = lab.task("digits-convnet")
     model = arguments.model or lab.trained(task, recipe="shift-robust")
     guard = oodscope.fit(model, *lab.split(task)[:2], device=arguments.device)
     found = {

@@ -31,7 +31,7 @@ def main():
     parser.add_argument("detector", nargs="?", default="auto")
     parser.add_argument("--width", type=int, default=2048)
     parser.add_argument("--classes", type=int, default=1000)
-    parser.add_argument("--holdout", type=int, default=10_000)
+    parser.add_argument("--holdout", type=int, default=50_000)
     parser.add_argument(
         "--parts",
         choices=["logits", "embedding", "inputs"],
