@@ -67,8 +67,17 @@ def clutter(images: Tensor, manner: Manner) -> Tensor:
     return images
 
 
+def backdrop(images: Tensor, manner: Manner) -> Tensor:
+    """The ground ends near some of the frame's sides, and another shade lies beyond."""
+    dice, strength, _ = manner
+    places = pictures.turned(pictures.places(images), dice.either_way(images, 0.15))
+    beyond = torch.cat([places, -places], dim=1) - dice.uniform(images, 0.55, 1.4, (4, 1, 1))
+    outside, shade = (30 * beyond.amax(dim=1, keepdim=True)).sigmoid(), dice.either_way(images, strength)
+    return (images + shade * outside + (-shade).relu()) / (1 + shade.abs())
+
+
 def blur(images: Tensor, manner: Manner) -> Tensor:
-    reach = manner.dice.uniform(images, 0.01, 0.055 if manner.figures else 0.035)
+    reach = manner.dice.uniform(images, 0.01, 0.07 if manner.figures else 0.035)
     return pictures.blurred(images, reach * manner.strength)
 
 
@@ -120,6 +129,7 @@ STYLES = {
         Style(thickness, 0.5, 0),
         Style(geometry, 0.9, 0.4),
         Style(clutter, 0.4, 0),
+        Style(backdrop, 0.3, 0),
         Style(blur, 0.6, 0.3),
         Style(inversion, 0.4, 0),
         Style(colour, 0.5, 0.3),

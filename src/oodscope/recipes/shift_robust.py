@@ -13,10 +13,10 @@ from torch import Tensor
 
 from oodscope import options
 from oodscope.data.batches import Inputs
-from oodscope.perturb.canvas import canvas_for
 from oodscope.perturb.outliers import OUTLIERS, synthetic_outliers
 from oodscope.perturb.pictures import are_figures
 from oodscope.perturb.styles import STYLES, restyle
+from oodscope.recipes._images import canvas_and_sample
 from oodscope.recipes.base import Recipe
 from oodscope.recipes.soft_targets import divergence
 from oodscope.training.objective import Outputs, Step, Training
@@ -48,11 +48,9 @@ class ShiftRobust(Recipe, name="shift-robust"):
             self.weight = options.number(self.weight, f"`weight` of `{self.name}`", 0)
 
     def begin(self, training: Training) -> None:
-        data = training.data
-        sample = data.scaling_sample() if isinstance(data.example, Tensor) else data.sample(min(data.count, 64))
-        self._canvas = canvas_for(sample, f"`{self.name}`")
-        self._figures = are_figures(self._canvas.pixels(sample))
-        boldness = min(1, training.settings.epochs * data.count / ENOUGH_IMAGES) ** 0.5
+        self._canvas, sample = canvas_and_sample(training, self.name)
+        self._figures = are_figures(sample)
+        boldness = min(1, training.settings.epochs * training.data.count / ENOUGH_IMAGES) ** 0.5
         self._strength = boldness if self.strength is None else self.strength
         self._weight = 0.5 * boldness if self.weight is None else self.weight
 

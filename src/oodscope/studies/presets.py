@@ -96,10 +96,21 @@ SMALL_CIFAR: dict[str, Any] = SHORT | {
     "augment": Augment(2, True),
 }
 
+CONVNET_DIGITS = replace(DIGITS, network=network("convnet"), training={"epochs": 8, "rate": 4e-3}, top_layer=None)
+"""For `shift-robust`, which needs a larger network than LeNet-5, and does its own augmenting."""
+
 PRESETS = {
-    "paper": {"digits": DIGITS, "mnist": MNIST, "cifar10": CIFAR10, "cifar100": CIFAR100, "covid": COVID},
+    "paper": {
+        "digits": DIGITS,
+        "digits-convnet": CONVNET_DIGITS.but(epochs=30),
+        "mnist": MNIST,
+        "cifar10": CIFAR10,
+        "cifar100": CIFAR100,
+        "covid": COVID,
+    },
     "small": {
         "digits": DIGITS.but(**SHORT, epochs=10, rate=0.05, augment=Augment(shift=4)),
+        "digits-convnet": CONVNET_DIGITS.but(**SHORT),
         "mnist": MNIST.but(**SHORT, epochs=10, rate=2e-3),
         "cifar10": replace(CIFAR10.but(NARROW, **SMALL_CIFAR), holdout_share=1 / 20),
         "cifar100": CIFAR100.but(NARROW, **SMALL_CIFAR),
