@@ -5,6 +5,7 @@ from synthetic import assert_same_findings, clusters
 
 import oodscope
 from oodscope.detectors import REGISTRY
+from oodscope.recipes.base import RECIPES
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -44,3 +45,15 @@ def test_stored_features_on_the_gpu():
     )
     guard = oodscope.fit(None, tuple(part.cuda() for part in train), tuple(part.cuda() for part in holdout))
     assert_same_findings(guard.check(fresh), oodscope.fit(None, train, holdout).check(fresh))
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+@pytest.mark.parametrize("name", sorted(RECIPES))
+def test_every_recipe_trains(name, precision, model, digits):
+    given = {"outliers": digits["novel"][0], "teacher": model}
+    taken = {role: given[role] for role in RECIPES[name].takes}
+    network = oodscope.network("convnet", width=16)
+    trained = oodscope.train(network, digits["train"], name, epochs=8, precision=precision, device="cuda", **taken)
+    assert next(trained.parameters()).is_cuda
+    found = oodscope.fit(trained, digits["train"], digits["holdout"]).check(digits["test"])
+    assert np.mean(found.prediction == digits["test"][1].numpy()) > 0.7

@@ -43,6 +43,8 @@ BENCHMARKS = {
     ),
 }
 
+BENCHMARKS["digits-convnet"] = BENCHMARKS["digits"]._replace(task="digits-convnet")
+
 
 def require_data(name: str, lab: Lab) -> None:
     sets = BENCHMARKS[name]
