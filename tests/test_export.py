@@ -140,10 +140,11 @@ def test_every_detector_of_features_exports(tmp_path):
     assert_same(outputs, found)
 
 
-def test_embeddings_without_labels_have_no_prediction(tmp_path):
-    guard = oodscope.fit(None, clusters(300).embedding, clusters(99, seed=1).embedding, "mahalanobis", per_class=True)
-    rows = clusters(100, seed=2).embedding
-    guard.export_onnx(tmp_path / "g", rows[:2])
+def test_embeddings_without_labels_export_even_in_inference_mode(tmp_path):
+    train, holdout, rows = (clusters(200, seed=seed).embedding for seed in range(3))
+    with torch.inference_mode():
+        guard = oodscope.fit(None, train, holdout, "mahalanobis", per_class=True)
+        guard.export_onnx(tmp_path / "g", rows[:2].clone())
     assert_same(outputs_of(tmp_path / "g", embedding=rows), guard.check(rows))
 
 

@@ -16,6 +16,7 @@ import torch
 from torch.export import Dim
 
 from oodscope import progress, storage
+from oodscope.arrays import Array, full_precision
 from oodscope.data.items import Items
 from oodscope.errors import OodscopeError
 from oodscope.guard.findings import VERDICTS
@@ -45,9 +46,10 @@ def export_onnx(guard: "Guard", path: storage.PathLike, examples: Any) -> None:
             "and an ONNX graph is one forward pass. Fit with another detector; the default always exports."
         )
     runtime = _runtime()
-    with storage.replacing(path) as draft, torch.no_grad(), torch.autocast("cpu", enabled=False):
+    with storage.replacing(path) as draft, torch.inference_mode(False), torch.no_grad(), full_precision():
         guard = _on_cpu(guard)
-        seen, found = next(guard.stream(examples, batch_size=EXAMPLE_ROWS, what="example data"))
+        with progress.shown(False):  # a bar over all the data would stop at the first batch
+            seen, found = next(guard.stream(examples, batch_size=EXAMPLE_ROWS, what="example data"))
         extractor = None if seen.inputs is None or guard.attachment is None else guard.attachment.extractor()
         if extractor and any(isinstance(part, torch.jit.ScriptModule) for part in extractor.model.modules()):
             raise OodscopeError("A TorchScript model cannot be exported. Fit the guard on the original nn.Module.")
@@ -84,7 +86,7 @@ def _on_cpu(guard: "Guard") -> "Guard":
     return replace(guard, scorer=scorer, attachment=guard.attachment and guard.attachment.on_cpu())
 
 
-def _graph_inputs(guard: "Guard", seen: Observation, extractor: Extractor | None) -> tuple[Any, Tensors, Tensors]:
+def _graph_inputs(guard: "Guard", seen: Observation, extractor: Extractor | None) -> tuple[Array, Tensors, Tensors]:
     """Which examples are used, and these as the graph takes them: in one batch, and the first on its own."""
     valid = [row for row in range(len(seen)) if row not in seen.invalid]
     if not valid:
