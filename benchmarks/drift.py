@@ -13,7 +13,7 @@ from oodscope.studies.benchmarks.built_in import BENCHMARKS
 from oodscope.studies.lab import Lab
 from oodscope.studies.shelf import Shelf
 
-STREAM, HOLDOUT, IN_TIME, NOVEL_SHARE = 10_000, 5000, 300, 0.2
+STREAM, HOLDOUT, IN_TIME, PART = 10_000, 5000, 300, 0.2
 SETS = BENCHMARKS["digits"]
 
 
@@ -72,8 +72,9 @@ def main():
     known, random = found.pop(task.test), np.random.default_rng(0)
     false_alarms(guard, known, arguments.streams, random)
     for name, other in found.items():
-        share, kind = (1, "style") if name in SETS.shifted else (NOVEL_SHARE, "new classes")
-        change(guard, known, name, other, share, kind, arguments.runs, random)
+        kind = "style" if name in SETS.shifted else "new classes"
+        for share in (PART,) if name in SETS.far else (1, PART):
+            change(guard, known, name, other, share, kind, arguments.runs, random)
 
 
 if __name__ == "__main__":

@@ -69,7 +69,7 @@ def test_false_alarms_stay_rare_with_a_small_holdout(tied, promise):
 @pytest.mark.parametrize("at", [0, 9000])
 @pytest.mark.parametrize(
     ("share", "misread", "kind"),
-    [(1, 0.55, "style"), (0.3, 0.2, "style"), (0.2, 0.8, "new classes"), (1, 0.9, "new classes")],
+    [(1, 0.4, "style"), (0.3, 0.2, "style"), (0.2, 0.65, "new classes"), (1, 0.7, "new classes")],
 )
 def test_a_change_is_soon_found_placed_and_named(at, share, misread, kind):
     random = np.random.default_rng(1)

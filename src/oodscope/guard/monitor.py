@@ -21,7 +21,7 @@ BLOCK_ROWS = 1024
 LOOK_EVERY, LONGEST_NAMING = 10, 150  # inputs after the evidence for a change is in
 CLEAR = 3.0  # standard errors by which one kind must lead, to be named before that
 UNUSUAL, NOVEL = 0.01, 0.05  # p-values
-MUCH = 0.3
+MOST, MUCH = 0.6, 0.45  # shares, of the unusual inputs and of all inputs
 
 
 @dataclass(frozen=True)
@@ -158,11 +158,11 @@ def _sign_of_style(p_values: Array, least: float) -> float:
     """From the p-values since the change, in standard errors; negative for new classes.
 
     New classes look unusual in style too, and a model takes some inputs of another style for novel. What tells
-    them apart is the unusual inputs that are not novel: whether they outnumber the others, or fill much of the stream.
+    them apart is the unusual inputs that are not novel: whether they are most of the unusual ones, or much of all.
     """
     unusual = p_values[p_values.min(axis=1) <= max(UNUSUAL, least)]
-    restyled, rows = int((unusual[:, 0] > max(NOVEL, least)).sum()), len(p_values)
+    restyled = int((unusual[:, 0] > max(NOVEL, least)).sum())
     return max(
-        (2 * restyled - len(unusual)) / math.sqrt(max(1, len(unusual))),
-        (restyled - MUCH * rows) / math.sqrt(MUCH * (1 - MUCH) * rows),
+        (restyled - share * rows) / math.sqrt(share * (1 - share) * max(1, rows))
+        for share, rows in ((MOST, len(unusual)), (MUCH, len(p_values)))
     )
