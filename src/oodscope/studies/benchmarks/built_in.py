@@ -16,7 +16,7 @@ class Definition(NamedTuple):
     """Further shifted sets, used where the data has them."""
 
 
-BENCHMARKS = {
+PAPERS_BENCHMARKS = {
     "digits": Definition(
         "digits",
         ("usps", "svhn"),
@@ -43,7 +43,7 @@ BENCHMARKS = {
     ),
 }
 
-BENCHMARKS["digits-convnet"] = BENCHMARKS["digits"]._replace(task="digits-convnet")
+BENCHMARKS = PAPERS_BENCHMARKS | {"digits-convnet": PAPERS_BENCHMARKS["digits"]._replace(task="digits-convnet")}
 
 
 def require_data(name: str, lab: Lab) -> None:

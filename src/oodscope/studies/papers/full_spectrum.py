@@ -8,7 +8,7 @@ from oodscope.recipes import recipe
 from oodscope.report.page import Section
 from oodscope.report.tables import Table
 from oodscope.studies.benchmarks import summary
-from oodscope.studies.benchmarks.built_in import BENCHMARKS, built_in, require_data
+from oodscope.studies.benchmarks.built_in import PAPERS_BENCHMARKS, built_in, require_data
 from oodscope.studies.benchmarks.problem import Problem
 from oodscope.studies.benchmarks.running import measure
 from oodscope.studies.benchmarks.scoring import Run, Scores
@@ -30,9 +30,9 @@ POOL_NOTE = (
 
 
 def run(lab: Lab) -> Report:
-    for name in BENCHMARKS:
+    for name in PAPERS_BENCHMARKS:
         require_data(name, lab)
-    problems = {name: built_in(name, lab) for name in BENCHMARKS}
+    problems = {name: built_in(name, lab) for name in PAPERS_BENCHMARKS}
     runs = {name: [_both(lab, problem, seed) for seed in lab.seeds(SEEDS[name])] for name, problem in problems.items()}
     digits = problems["digits"]
     found: dict[str, list[Run]] = {}
