@@ -11,23 +11,21 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from oodscope import progress, storage
 from oodscope.arrays import as_array
-from oodscope.detectors import Detector, detector
+from oodscope.detectors import REGISTRY, Detector, detector
 from oodscope.errors import OodscopeError
-from oodscope.features import Features
 from oodscope.guard.findings import VERDICTS
+from oodscope.guard.fitting import fit
 from oodscope.models.saved import TrainedModel
 from oodscope.studies.benchmarks.scoring import HOLDOUT, TRAIN, Bench, Scores, needs_guard
 from oodscope.studies.cache import digest
 from oodscope.studies.leaderboard import peers
-from oodscope.training.hardware import own_randomness
 
 AUTO = "auto"
 CACHED_LAYERS = "stages"
-SCORING_PACKAGES = ("oodscope.detectors", "oodscope.stats", "oodscope.perturb")
+SCORING_PACKAGES = ("oodscope.detectors", "oodscope.stats", "oodscope.perturb", "oodscope.guard")
 
 
 class Contest:
@@ -54,8 +52,6 @@ class Contest:
 
     def _our_scores(self, detector: Detector) -> Scores:
         bench, layers = self.bench, detector.layers_wanted()
-        if detector.name == AUTO:
-            return {name: found.score for name, found in bench.findings.items()}
         other_layers = bool(layers) and layers != CACHED_LAYERS
         if needs_guard(detector) or other_layers:
             if not self.reruns_model:
@@ -76,7 +72,7 @@ class Contest:
         """`library` is the peer's package of detectors."""
         bench, features = self.bench, self.bench.features
         sources: list[tuple[Any, Mapping[str, Any]]] = [
-            (peers.OnFeatures(library, features[TRAIN], features[HOLDOUT]), features)
+            (peers.OnFeatures(library, features[TRAIN], features[HOLDOUT]), {n: features[n] for n in bench.tests})
         ]
         if self.reruns_model:
             inputs = {name: rows[0] for name, rows in bench.problem.pool.items()} | dict(bench.problem.novel)
@@ -85,16 +81,10 @@ class Contest:
         for source, sets in sources:
             for name, maker in source.makers().items():
                 try:
-                    found[name] = self._cached(name, code, partial(self._their_scores, maker, sets))
+                    found[name] = self._cached(name, code, partial(peers.scores_of, name, maker, sets))
                 except (AssertionError, IndexError, RuntimeError, ValueError) as error:
                     self.left_out[name] = f"It raised {type(error).__name__}: {error}".splitlines()[0]
         return found
-
-    def _their_scores(self, maker: peers.Maker, sets: Mapping[str, Tensor | Features]) -> Scores:
-        with own_randomness(0):
-            score = maker()
-        batches = {name: sets[name].split(peers.BATCH_ROWS) for name in self.bench.tests}
-        return {name: np.concatenate([as_array(score(batch)) for batch in each]) for name, each in batches.items()}
 
     @cached_property
     def _features_key(self) -> str:
@@ -125,7 +115,7 @@ def _code_of(detector: Detector) -> list[str]:
     """Its module and those that it builds on. `auto` may use any detector, and the guard tunes it."""
     modules = {type(detector).__module__}
     if detector.name == AUTO:
-        modules |= {name for name in sys.modules if name.startswith(("oodscope.detectors.", "oodscope.guard.tuning"))}
+        modules |= {fit.__module__, *(kind.__module__ for kind in REGISTRY.values())}
     unread = set(modules)
     while unread:
         unread = {name for module in unread for name in _imports(sys.modules[module])} - modules

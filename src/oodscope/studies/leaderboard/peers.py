@@ -4,16 +4,19 @@ Each entry makes a fitted detector, as a function from a batch of features or ra
 """
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from oodscope.arrays import Array, as_array
 from oodscope.features import Features
 from oodscope.models.saved import TrainedModel
+from oodscope.training.hardware import own_randomness
 
 Scorer: TypeAlias = Callable[[Any], Tensor]
 Maker: TypeAlias = Callable[[], Scorer]
@@ -22,6 +25,20 @@ BATCH_ROWS = 256
 MOST_RAW_ROWS = 20_000
 """Of the training set, for the detectors that run the network to be fitted."""
 DICE_SPARSITY = 0.7  # it has no default; this is the paper's choice for ImageNet
+
+
+def scores_of(name: str, maker: Maker, sets: Mapping[str, Any]) -> dict[str, Array]:
+    """The rows of all sets are shuffled together, so that no batch tells which set it is from.
+
+    OpenMax gets them in one batch, since it ignores each class that no row of a batch is predicted as.
+    """
+    parts: list[Any] = [each if isinstance(each, Tensor) else each.with_labels(None) for each in sets.values()]
+    rows = torch.cat(parts) if isinstance(parts[0], Tensor) else Features.concatenate(parts)
+    with own_randomness(0):
+        score, order = maker(), torch.randperm(len(rows))
+    batches = order.split(len(rows) if name == "OpenMax" else BATCH_ROWS)
+    scores = np.concatenate([as_array(score(rows[batch])) for batch in batches])[order.argsort().numpy()]
+    return dict(zip(sets, np.split(scores, np.cumsum([len(each) for each in parts])[:-1]), strict=True))
 
 
 @dataclass
@@ -35,7 +52,8 @@ class OnFeatures:
     @cached_property
     def _head(self) -> nn.Linear:
         assert self.train.head is not None
-        head = nn.Linear(*reversed(self.train.head.weight.shape))
+        classes, width = self.train.head.weight.shape
+        head = nn.Linear(width, classes)
         head.load_state_dict(self.train.head._asdict())
         return head
 
