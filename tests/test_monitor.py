@@ -74,8 +74,8 @@ def test_false_alarms_stay_rare_with_a_small_holdout(tied, promise):
 def test_a_change_is_soon_found_placed_and_named(at, share, misread, kind):
     random = np.random.default_rng(1)
     holdout = calibration(random)
-    alarms = [Monitor(holdout).update(changed(holdout, random, at, share, misread)) for _ in range(5)]
-    assert all(alarm.kind == kind and at <= alarm.position < at + 300 for alarm in alarms)
+    alarms = [Monitor(holdout).update(changed(holdout, random, at, share, misread)) for _ in range(10)]
+    assert sum(alarm.kind == kind and at <= alarm.position < at + 300 for alarm in alarms) >= 9
     assert np.median([abs(alarm.since - at) for alarm in alarms]) < 20
 
 

@@ -6,7 +6,8 @@ import typer
 from oodscope.cli import shared
 
 MODEL_HELP = (
-    "lenet5, mlp or resnet18, with any options (resnet18,width=16); a trained model's file; or MODULE:CALLABLE."
+    "convnet, lenet5, mlp or resnet18, with any options (resnet18,width=16); a trained model's file; "
+    "or MODULE:CALLABLE."
 )
 
 
