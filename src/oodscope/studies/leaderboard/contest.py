@@ -25,6 +25,8 @@ from oodscope.studies.leaderboard import peers
 
 AUTO = "auto"
 CACHED_LAYERS = "stages"
+OF_SPECIAL_MODELS = ("ensemble", "mc-dropout", "vos")
+"""They would refuse every model here, but only after a pass over its training set."""
 SCORING_PACKAGES = ("oodscope.detectors", "oodscope.stats", "oodscope.perturb", "oodscope.guard")
 
 
@@ -52,8 +54,10 @@ class Contest:
 
     def _our_scores(self, detector: Detector) -> Scores:
         bench, layers = self.bench, detector.layers_wanted()
+        if detector.name in OF_SPECIAL_MODELS:
+            raise OodscopeError("It needs a model that was built or trained for it")
         other_layers = bool(layers) and layers != CACHED_LAYERS
-        if needs_guard(detector) or other_layers:
+        if detector.name != AUTO and (needs_guard(detector) or other_layers):
             if not self.reruns_model:
                 raise OodscopeError("It would run the model again" if bench.model else "It needs a model")
             bench = bench if needs_guard(detector) else Bench(bench.lab, bench.problem, bench.model, layers)

@@ -39,7 +39,9 @@ IMAGENET_NOTE = "ImageNet is the source of the shifted CINIC-10 set and of Tiny 
 
 SETTINGS = {
     "digits": Setting("The DIGITS benchmark, with a LeNet-5 trained here.", partial(built_in, "digits")),
-    "digits-robust": Setting("DIGITS, trained with shift-robust.", partial(built_in, "digits"), "shift-robust"),
+    "digits-robust": Setting(
+        "DIGITS, with the convnet trained by shift-robust.", partial(built_in, "digits-convnet"), "shift-robust"
+    ),
     "objects": Setting("The OBJECTS benchmark, with a narrow ResNet-18 trained here.", partial(built_in, "objects")),
     "objects-robust": Setting("OBJECTS, trained with shift-robust.", partial(built_in, "objects"), "shift-robust"),
     "objects-cnn": Setting(
