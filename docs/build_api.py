@@ -23,7 +23,7 @@ RETURNED = [
 ]
 INTERNAL = re.compile(
     r"_.*|.*\._.*|Guard\.(all_classes|attachment|columns|additions|judge|view)|Cut\.choose|Findings\.with_invalid|Ranking\.tally|Review\.add"
-    r"|Features\.(map|matrices|main|only|matching|parts|unit_embedding)|Detector\.(learn|needs_of|also_holds)"
+    r"|Features\.(map|matrices|main|only|matching|parts|unit_embedding)|Detector\.(learn|needs_of|also_holds|reruns_model)"
     r"|RobustClassifier\.(names|attachment)|(TrainedModel|Ensemble)\.adapter"
 )
 SELF_EVIDENT = ("save", "load", "write_json", "to_dict", "tables")
