@@ -80,6 +80,26 @@ def test_a_cnn_with_every_option_runs_without_torch(model, digits, tmp_path):
     assert all(module.training and not module._forward_hooks for module in model.modules())
 
 
+class Homemade(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.head = nn.Sequential(nn.Conv2d(3, 6, 3), nn.AdaptiveAvgPool2d(1)), nn.Linear(6, 4)
+
+    def forward(self, images):
+        self.kept = self.body(images).squeeze()
+        return self.head(self.kept).softmax(dim=-1), self.kept
+
+
+def test_a_homemade_float64_model_and_p_values_on_the_threshold(tmp_path):
+    model, images = Homemade().double().eval(), np.random.default_rng(0).random((1200, 3, 4, 4))
+    options = {"false_alarm": 0.01, "preprocess": lambda images: images * 2 - 1}  # float32 rounds 0.01 down
+    guard = oodscope.fit(model, images[:101], images[101:200], "mahalanobis", **options)
+    guard.export_onnx(tmp_path / "g", images[:1])
+    assert (guard.check(images).p_value == 0.01).any()
+    for rows in (images[200:], images[:1]):
+        assert_same(outputs_of(tmp_path / "g", inputs=rows), guard.check(rows))
+
+
 def test_a_half_precision_encoder_takes_texts_of_any_length_padded_on_either_side(tmp_path):
     from transformers import BertConfig, BertModel
 
@@ -171,20 +191,27 @@ class Unfaithful(Detector, needs=Needs.LOGITS):
         return features.logits[:, 0] + torch.compiler.is_compiling()
 
 
-@pytest.mark.parametrize(
-    ("detector", "message"),
-    [("odin", "`odin` .* needs gradients"), (Branching(), "`branching`"), (Unfaithful(), "not kept: its score")],
-)
+def test_a_graph_that_differs_from_check_is_not_kept(tmp_path):
+    logits = oodscope.Features(logits=torch.randn(100, 3))
+    with pytest.raises(OodscopeError, match="not kept: its score"):
+        oodscope.fit(None, unseen=logits, detector=Unfaithful()).export_onnx(tmp_path / "g", logits)
+    assert not [*tmp_path.iterdir()]
+
+
+@pytest.mark.parametrize(("detector", "message"), [("odin", "`odin` .* needs gradients"), (Branching(), "`branching`")])
 def test_a_refusal_names_the_detector_and_keeps_the_old_file(detector, message, tmp_path):
-    guard = oodscope.fit(nn.Linear(4, 3), unseen=torch.randn(100, 4), detector=detector)
+    model, images = Homemade().eval(), torch.randn(100, 3, 4, 4)
+    guard = oodscope.fit(model, unseen=images, detector=detector)
     (tmp_path / "g").write_text("earlier")
     with pytest.raises(OodscopeError, match=message):
-        guard.export_onnx(tmp_path / "g", torch.randn(5, 4))
+        guard.export_onnx(tmp_path / "g", images)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["earlier"]
+    assert type(model.kept) is torch.Tensor  # and no stand-in from the tracing
 
 
-def test_examples_must_be_valid(guard, tmp_path):
-    for examples, message in ((torch.zeros(0, 1, 8, 8), "empty"), (torch.full((2, 1, 8, 8), torch.nan), "NaN")):
+def test_examples_must_be_valid(tmp_path):
+    guard = oodscope.fit(nn.Linear(4, 3), unseen=torch.randn(100, 4), detector="energy")
+    for examples, message in ((torch.zeros(0, 4), "empty"), (torch.full((2, 4), torch.nan), "NaN")):
         with pytest.raises(OodscopeError, match=message):
             guard.export_onnx(tmp_path / "g", examples)
 

@@ -9,6 +9,7 @@ from synthetic import assert_same_findings
 from torch import nn
 
 import oodscope
+from oodscope.models.borrowing import lock_of
 
 PATIENCE = 30  # seconds; reached only if a test fails
 
@@ -43,8 +44,9 @@ def test_the_owner_keeps_its_dropout_while_another_thread_checks(rows):
     with ThreadPoolExecutor() as pool:
         checking = pool.submit(guard.check, rows)
         assert gate.reached.wait(PATIENCE)
-        meanwhile = model(rows + 1)
+        meanwhile, free = model(rows + 1), lock_of(model).acquire(blocking=False)
         gate.opened.set()
+    assert not free  # another check would wait its turn
     assert torch.equal(meanwhile, model[-1].bias.expand(200, 3))
     assert_same_findings(checking.result(), expected)
     assert expected.softmax.std() > 0.01

@@ -97,7 +97,7 @@ class Attachment:
         return extractor
 
     def on_cpu(self) -> Self:
-        """The same link to a model that is on the CPU, and not in half precision. The user's stays as it is."""
+        """The same link to a model that is on the CPU and in float32. The user's stays as it is."""
         other = replace(self)
         if (extractor := self.extractor()) is not None:
             adapter = extractor.adapter.on_cpu()

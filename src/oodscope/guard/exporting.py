@@ -5,7 +5,7 @@ import json
 import logging
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr
+from contextlib import ExitStack, contextmanager, redirect_stderr
 from copy import deepcopy
 from dataclasses import replace
 from io import StringIO
@@ -22,6 +22,7 @@ from oodscope.errors import OodscopeError
 from oodscope.guard.findings import VERDICTS
 from oodscope.guard.graph import RAW, Graph
 from oodscope.guard.parity import require_parity
+from oodscope.models.borrowing import attributes_restored
 from oodscope.models.extractor import Extractor
 from oodscope.models.normalize import Normalize
 from oodscope.models.observing import Observation
@@ -80,7 +81,7 @@ def _runtime() -> Any:
 
 
 def _on_cpu(guard: "Guard") -> "Guard":
-    """A copy in float32 or wider, so that neither the move nor the tracing touches the user's guard."""
+    """A copy, as the user's guard must not move. Its model is in float32, since ONNX Runtime lacks other kernels."""
     scorer = deepcopy(guard.scorer)
     scorer.to(torch.device("cpu"))
     return replace(guard, scorer=scorer, attachment=guard.attachment and guard.attachment.on_cpu())
@@ -128,7 +129,9 @@ def _free_axes(batch: Tensors, extractor: Extractor | None) -> dict[str, dict[in
 def _traced(graph: Graph, batch: Tensors, free_axes: dict[str, dict[int, Any]]) -> "ModelProto":
     sample = {name: part[torch.arange(TRACED_ROWS) % len(part)] for name, part in batch.items()}
     graph(sample)  # whatever is computed on first use must be so from real tensors
-    with _quiet():
+    with _quiet(), ExitStack() as undo:
+        for module in graph.borrowed_modules():
+            undo.enter_context(attributes_restored(module))
         program = torch.onnx.export(
             graph.eval(),
             kwargs={"given": sample},
@@ -136,6 +139,7 @@ def _traced(graph: Graph, batch: Tensors, free_axes: dict[str, dict[int, Any]]) 
             output_names=graph.outputs,
             dynamic_shapes={"given": free_axes},
             opset_version=OPSET,
+            custom_translation_table={torch.ops.aten.squeeze.default: _squeeze},
             dynamo=True,
             verbose=False,
         )
@@ -145,6 +149,14 @@ def _traced(graph: Graph, batch: Tensors, free_axes: dict[str, dict[int, Any]]) 
         raise OodscopeError("The weights exceed the 2 GB of one ONNX file. Export a guard on stored features instead.")
     model: ModelProto = program.model_proto
     return model
+
+
+def _squeeze(values: Any) -> Any:
+    """`squeeze()` of the axes that are always 1. ONNX's own would also take the batch axis of a lone input."""
+    from onnxscript import opset18
+
+    axes = [axis for axis, length in enumerate(values.shape) if length == 1]
+    return opset18.Squeeze(values, axes) if axes else opset18.Identity(values)
 
 
 def _finish(model: "ModelProto", guard: "Guard") -> None:
@@ -190,7 +202,7 @@ def _refusing(guard: "Guard") -> Iterator[None]:
         if type(error) is OodscopeError:
             raise
         cause: BaseException = error
-        while cause.__cause__ is not None:
+        while cause.__cause__ is not None and str(cause.__cause__).strip():
             cause = cause.__cause__
         reason = str(cause).strip().partition("\n\n")[0][:400]
         raise OodscopeError(

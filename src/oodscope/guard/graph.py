@@ -15,6 +15,7 @@ from oodscope.features import Features
 from oodscope.guard.cut import Cut
 from oodscope.guard.findings import VERDICTS
 from oodscope.guard.judging import SCORES, Judge
+from oodscope.guard.lookup import exact
 from oodscope.guard.scorer import HIGHEST_SCORE
 from oodscope.models.adapter import Feed
 from oodscope.models.extractor import Extractor
@@ -35,20 +36,25 @@ class Graph(nn.Module):
     def __init__(self, judge: Judge, extractor: Extractor | None, cut: Cut | None) -> None:
         super().__init__()
         self._judge, self._extractor, self._cut = judge, extractor, cut
+        self._false_alarm = exact(judge.calibration.promise.false_alarm)
         self._lookups = judge.calibration.lookups(len(judge.class_order.names))
         self.outputs = (*OUTPUTS, *(["label"] if judge.vouching else []), *(["accepted"] if cut else []))
+
+    def borrowed_modules(self) -> list[nn.Module]:
+        adapter = self._extractor and self._extractor.adapter
+        return [each for each in (adapter.model, adapter.preprocess) if isinstance(each, nn.Module)] if adapter else []
 
     def forward(self, given: Tensors) -> tuple[Tensor, ...]:
         with _len_kept_symbolic():
             given, readable = _screened(given)
             stored, finite = _screened(self._features(given).matrices())
             found = self._findings(self._judge.scorer.complete(features_from(stored)))
-        false_alarm, valid = self._judge.calibration.promise.false_alarm, readable & finite
+        false_alarm, valid = self._false_alarm, readable & finite
         verdict = torch.where(found["shift_p_value"] <= false_alarm, SHIFTED, KNOWN)
         found["verdict"] = torch.where(valid, torch.where(found["p_value"] <= false_alarm, NOVEL, verdict), INVALID)
         if (cut := self._cut) is not None:
             eligible = found["verdict"] == KNOWN if cut.known_only else valid
-            found["accepted"] = eligible & (found["confidence"] >= cut.confidence)
+            found["accepted"] = eligible & (found["confidence"] >= exact(cut.confidence))
         found |= {name: found[name].where(valid, -1) for name in ("prediction", "label") if name in found}
         numbers = {
             name: part.float().where(valid, torch.nan) for name, part in found.items() if part.is_floating_point()

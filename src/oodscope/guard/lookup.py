@@ -12,6 +12,11 @@ from oodscope.arrays import Array
 BRANCHES = 32  # of each step of the search: three steps cover any usual holdout
 
 
+def exact(threshold: float) -> Tensor:
+    """The exporter would round a Python number to float32, and a p-value of just 0.01 would then exceed 0.01."""
+    return torch.tensor(threshold, dtype=torch.float64)
+
+
 @dataclass(frozen=True, eq=False)
 class Steps:
     """A p-value that falls each time the score passes one of the ascending `bounds`."""

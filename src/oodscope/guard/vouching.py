@@ -8,7 +8,7 @@ from oodscope.arrays import Array, as_array
 from oodscope.guard.additions import Additions
 from oodscope.guard.calibration import Calibration
 from oodscope.guard.conformal import Reference
-from oodscope.guard.lookup import Lookup
+from oodscope.guard.lookup import Lookup, exact
 from oodscope.storage import Tensors
 
 
@@ -16,7 +16,7 @@ class Vouching:
     """An input goes to an added class that accepts it, if it was novel or if that Gaussian is the nearest."""
 
     def __init__(self, additions: Additions, calibration: Calibration, class_names: tuple[str, ...]) -> None:
-        self._additions, self._false_alarm = additions, calibration.promise.false_alarm
+        self._additions, self._false_alarm = additions, exact(calibration.promise.false_alarm)
         self._labels = torch.tensor([class_names.index(name) for name in additions.names])
         self._novelty = _Signal("score", "p_value", additions.references(), calibration.scores, calibration)
         self._style = None

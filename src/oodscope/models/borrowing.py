@@ -13,7 +13,6 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from oodscope.arrays import widen
 from oodscope.errors import ModelError, OodscopeError
 
 Listener: TypeAlias = Callable[[int, Any, Any], None]
@@ -55,11 +54,11 @@ def placement(model: nn.Module) -> tuple[torch.device, torch.dtype]:
 
 
 def on_cpu(model: nn.Module) -> nn.Module:
-    """The model on the CPU and in at least float32: a copy, unless it is so already."""
+    """The model on the CPU and in float32: a copy, unless it is so already."""
     moved: dict[int, Any] = {}
     for tensor in chain(model.parameters(), model.buffers()):
         values = tensor.detach().cpu()
-        values = widen(values) if values.is_floating_point() else values
+        values = values.float() if values.is_floating_point() else values
         if (values.device, values.dtype) != (tensor.device, tensor.dtype):
             moved[id(tensor)] = nn.Parameter(values, False) if isinstance(tensor, nn.Parameter) else values
     return deepcopy(model, moved) if moved else model
@@ -75,6 +74,14 @@ def uncompiled(function: Callable[Arguments, Result]) -> Callable[Arguments, Res
     return run
 
 
+def lock_of(model: nn.Module) -> threading.RLock:
+    return _locks.setdefault(model, threading.RLock())
+
+
+def share_lock(model: nn.Module, twin: nn.Module) -> None:
+    _locks[twin] = lock_of(model)
+
+
 @contextmanager
 def borrowed(
     model: nn.Module, listeners: Iterable[tuple[nn.Module, Listener]] = (), keep_mode: bool = False
@@ -83,7 +90,7 @@ def borrowed(
 
     Borrowers take turns, as a model may keep state during a pass.
     """
-    with _locks.setdefault(model, threading.RLock()), ExitStack() as undo:
+    with lock_of(model), ExitStack() as undo:
         for module in () if keep_mode else parts_of(model):
             if module.training:  # flag by flag: a model may be partly frozen, or override `train`
                 undo.callback(setattr, module, "training", True)
@@ -91,6 +98,18 @@ def borrowed(
         for module, listener in listeners:
             undo.enter_context(module.register_forward_hook(_hook(listener), with_kwargs=True))
         yield
+
+
+@contextmanager
+def attributes_restored(model: nn.Module) -> Iterator[None]:
+    """Undo what a pass stores on the model, such as a cache. Under tracing, that is tensors without values."""
+    saved = [(state, dict(state)) for part in parts_of(model) for state in (vars(part), part._buffers)]
+    try:
+        yield
+    finally:
+        for state, before in saved:
+            state.clear()
+            state.update(before)
 
 
 def _hook(listener: Listener) -> Callable[..., None]:

@@ -143,7 +143,9 @@ class Extractor:
         def take(role: str, tap: Tap, call: int, given: Any, output: Any) -> None:
             if call == tap.call:  # reduced here, so that no feature map outlives its layer
                 reduce = tap.style if role == "style" else tap.vectors
-                taken[role] = reduce(given if tap.side == "input" else output_parts(output)[0], feed.filled)
+                values = given if tap.side == "input" else output_parts(output)[0]
+                squeezed = feed.count == 1 and values.shape[:1] != (1,)  # squeeze() takes a lone row's batch axis too
+                taken[role] = reduce(values[None] if squeezed else values, feed.filled)
                 if stop_early and len(taken) == len(wanted):
                     raise _AllTaken
 

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.jit import ScriptModule
 
-from oodscope.models.borrowing import parts_of
+from oodscope.models.borrowing import parts_of, share_lock
 
 HOOKS = ("_forward_hooks", "_forward_hooks_with_kwargs", "_forward_hooks_always_called")
 NOT_SEARCHED = frozenset(vars(nn.Module())) - {"_forward_hooks", "_forward_pre_hooks"}
@@ -39,7 +39,10 @@ def evaluated(model: nn.Module) -> nn.Module:
         if getattr(getattr(state.get("forward"), "_torchdynamo_orig_callable", None), "__name__", "") == "forward":
             del state["forward"]
         held += [value for name, value in state.items() if name not in NOT_SEARCHED]
-    return model if _may_lead_to_a_module(held) else twins[id(model)]
+    if _may_lead_to_a_module(held):
+        return model
+    share_lock(model, twins[id(model)])  # they also share any list or dictionary that a pass fills
+    return twins[id(model)]
 
 
 def _is_compiled(part: nn.Module) -> bool:
