@@ -27,7 +27,9 @@ def false_alarms(guard, known, streams, random):
     for _ in range(streams):
         stream, held = drawn(known, STREAM, random), drawn(known, HOLDOUT, random)
         scores = {"scores": held.score, "shift_scores": held.shift_score, "predictions": held.prediction}
-        fresh += bool(Monitor(replace(guard.calibration, **scores)).update(stream))
+        other = replace(guard.calibration, **scores)
+        p_value, shift_p_value = other.p_values(stream.score, stream.shift_score, stream.prediction)
+        fresh += bool(Monitor(other).update(replace(stream, p_value=p_value, shift_p_value=shift_p_value)))
         own += bool(guard.monitor().update(stream))
     print(f"False alarms in {streams} streams of {STREAM:,}: {fresh} with fresh holdouts, {own} with the guard's own")
 

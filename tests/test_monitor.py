@@ -109,8 +109,35 @@ def test_the_state_stops_growing_and_belongs_to_one_guard(tmp_path):
         Monitor(calibration(random)).resume(tmp_path / "state")
     with pytest.raises(OodscopeError, match=r"chance of 0\.05, not 0\.01"):
         Monitor(holdout, 0.01).resume(tmp_path / "state")
-    with pytest.raises(OodscopeError, match="findings are another guard's"):
-        Monitor(replace(holdout, shift_scores=None)).update(changed(holdout, random, 0, 0, 0))
+    for other in (replace(holdout, shift_scores=None), calibration(random)):
+        with pytest.raises(OodscopeError, match="findings are another guard's"):
+            Monitor(other).update(changed(holdout, random, 0, 0, 0))
+
+
+def test_a_monitor_outlives_a_new_rate_and_an_added_class_but_not_a_new_holdout():
+    rows = np.random.default_rng(0).normal(size=(900, 4))
+    guard = oodscope.fit(None, (rows[:300], rows[:300, 0] > 0), (rows[300:600], rows[300:600, 0] > 0), "mahalanobis")
+    monitor = guard.monitor()
+    found = guard.recalibrate(false_alarm=0.1).add_class("far", rows[:100] + 9).check(rows[600:] + 9)
+    assert monitor.update(found[found.label == "far"]) is None and monitor.inputs > 200
+    with pytest.raises(OodscopeError, match="make a new one"):
+        monitor.update(guard.recalibrate((rows[600:], rows[600:, 0] > 0)).check(rows[:50]))
+
+
+def test_a_change_at_the_very_end_is_reported(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rows = np.random.default_rng(0).normal(size=(1100, 4)).astype(np.float32)
+    rows[-5:] += 9
+    train, holdout, new = (Features(part, layers=[part]) for part in np.split(rows, [300, 1000]))
+    guard = oodscope.fit(None, train, holdout, "mahalanobis")
+    monitor = guard.monitor()
+    assert monitor.finish() is None and monitor.update(guard.check(new)) is None
+    assert monitor.finish() == monitor.alarm == oodscope.Alarm("new classes", 99, 95)
+    guard.save("guard")
+    new.save("new.safetensors")
+    ending = run("check", "guard", "new.safetensors", "--drift-state", "state")
+    assert ending.status == 4 and str(monitor.alarm) in ending.err
+    assert guard.monitor().resume("state").alarm is None  # the next run goes on weighing its kind
 
 
 @pytest.mark.parametrize(("share", "rate"), [(0, 0.1), (0.1, 0.05), (0.3, 0.2), (1, 0.1)])

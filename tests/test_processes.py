@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -73,6 +74,14 @@ def test_any_tensor_travels_without_the_memory_that_it_views():
     parcel = _packed(views)
     torch.testing.assert_close(pickle.loads(parcel), views, rtol=0, atol=0)
     assert len(parcel) < 2000
+
+
+def test_a_job_that_cannot_be_joined_is_a_clear_error():
+    with (
+        mock.patch.dict(os.environ, {"RANK": "0", "WORLD_SIZE": "2"}, clear=True),
+        pytest.raises(oodscope.OodscopeError, match="set WORLD_SIZE=1"),
+    ):
+        oodscope.fit(None, unseen=blobs(100, 0), distributed=True)
 
 
 def test_every_process_gets_the_guard_of_one(job):

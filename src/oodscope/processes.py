@@ -36,7 +36,13 @@ class Team:
             if not is_launched():
                 return cls()
             use_own_gpu()
-            distributed.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
+            try:
+                distributed.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
+            except (ValueError, RuntimeError) as error:
+                raise OodscopeError(
+                    f"RANK and WORLD_SIZE say that this is one process of a job, but it cannot join: {error}\n"
+                    "Start it with torchrun or accelerate launch, or set WORLD_SIZE=1 to run it alone."
+                ) from error
             atexit.register(_disband)
         # A group of its own carries bytes on the CPU, and can be closed without harm to the caller's.
         group = distributed.new_group(backend="gloo", timeout=PATIENCE)

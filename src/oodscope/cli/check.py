@@ -87,12 +87,10 @@ def check(
         WRITERS[chosen](rows, stream)
     if review is not None and report is not None:
         review.write_html(report)
-    if job.monitor is not None and drift_state is not None:
-        job.monitor.save(drift_state)
     shared.say(", ".join(f"{count:,} {verdict}" for verdict, count in job.counts.items()))
+    if job.drifted(drift_state):
+        raise typer.Exit(DRIFTED)
     if job.monitor is not None:
-        if job.monitor.alarm:
-            raise typer.Exit(DRIFTED)
         shared.say(f"No drift alarm in {job.monitor.inputs:,} inputs.")
     if job.counts["invalid"]:
         raise typer.Exit(shared.SOME_INVALID)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from oodscope import options
+from oodscope import options, storage
 from oodscope.arrays import Array
 from oodscope.guard.findings import Findings
 from oodscope.guard.guard import Guard
@@ -37,6 +37,16 @@ class Checking:
         if self.false_discovery is None:
             return (columns_of(found, self.guard.cut) for found in batches)
         return self._flagged(batches, self.false_discovery)
+
+    def drifted(self, state: storage.PathLike | None) -> bool:
+        """After the last row. The state is saved first, so that a later run may still weigh the kind of a change."""
+        if self.monitor is None:
+            return False
+        if state is not None:
+            self.monitor.save(state)
+        if self.monitor.alarm is None and (alarm := self.monitor.finish()):
+            self.on_alarm(alarm)
+        return self.monitor.alarm is not None
 
     def _noted(self, batches: Iterator[tuple[Observation | None, Findings]]) -> Iterator[Findings]:
         for seen, found in batches:

@@ -194,7 +194,7 @@ class Guard:
 
         `false_alarm` bounds the chance that it ever rings on ordinary inputs.
         """
-        return Monitor(self.calibration, false_alarm)
+        return Monitor(self.calibration, false_alarm, self.class_order.names)
 
     def describe(self) -> Table:
         """What the guard uses and what it promises. Printing the guard shows the same."""

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Literal, Self
 
@@ -48,7 +49,8 @@ class Monitor:
         false_alarm: bounds the chance of ever raising the alarm on independent ordinary inputs.
     """
 
-    def __init__(self, calibration: Calibration, false_alarm: float = 0.05) -> None:
+    def __init__(self, calibration: Calibration, false_alarm: float = 0.05, classes: Sequence[str] = ()) -> None:
+        self._calibration, self._own_labels = calibration, ["", *classes]
         self.false_alarm = Promise(false_alarm).false_alarm
         self.alarm: Alarm | None = None
         self.inputs = 0
@@ -68,8 +70,7 @@ class Monitor:
         if not isinstance(found, Findings):
             raise OodscopeError(f"A monitor takes what `guard.check` returns, not a {type(found).__name__}.")
         valid = np.flatnonzero(found.verdict != "invalid")
-        if np.isnan(found.shift_score[valid]).any() == (len(self._rankings) > 1) and len(valid):
-            raise OodscopeError("These findings are another guard's. Give each guard a monitor of its own.")
+        self._require_own(found[valid])
         while len(valid) and self.alarm is None:
             rows = valid[: self._rows_to_next_look()]
             signals = zip(self._rankings, (found.score, found.shift_score), strict=False)
@@ -77,6 +78,22 @@ class Monitor:
             valid = valid[self._take(p_values, self.inputs + rows) :]
         self.inputs += len(found)
         return self.alarm
+
+    def finish(self) -> Alarm | None:
+        """At the end of a stream: return `alarm`, raising it now for a change whose kind was still being weighed."""
+        if self.alarm is None and self._convinced_after is not None:
+            self.alarm = self._named(must=True)
+        return self.alarm
+
+    def _require_own(self, found: Findings) -> None:
+        """This holdout must give the findings' own p-values, unless an added class has claimed the input."""
+        own = self._calibration.p_values(found.score, found.shift_score, found.prediction)
+        same = np.isclose(own, (found.p_value, found.shift_p_value), equal_nan=True).all(axis=0)
+        if not same.all() and np.isin(found.label[~same], self._own_labels).any():
+            raise OodscopeError(
+                "These findings are another guard's, or this one was recalibrated between making them and the monitor. "
+                "Give each guard a monitor of its own, and make a new one after `recalibrate`."
+            )
 
     def _rows_to_next_look(self) -> int:
         if self._convinced_after is None:
@@ -147,6 +164,7 @@ class Monitor:
                 and log_wealth.shape == self._log_wealth.shape
                 and recent.shape == (*positions.shape, len(self._rankings)) == (positions.size, len(self._rankings))
                 and (log_wealth < np.inf).all()
+                and (convinced_after is None or len(positions))
             ):
                 raise ValueError("its parts do not fit together")
         self.alarm, self.inputs, self._valid, self._convinced_after = alarm, inputs, valid, convinced_after
