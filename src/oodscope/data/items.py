@@ -14,6 +14,7 @@ from oodscope.errors import OodscopeError
 
 Kind = Literal["text", "image", "audio", "encoded"]
 MASK = "attention_mask"
+KEPT_SIDE, KEPT_SECONDS = 384, 30
 
 
 class Clip(NamedTuple):
@@ -34,6 +35,20 @@ class Items:
 
     def __getitem__(self, rows: slice) -> "Items":
         return Items(self.kind, self.values[rows])
+
+    def abridged(self) -> "Items":
+        """For keeping many in memory: large pictures are shrunk, and long sounds cut short."""
+        return Items(self.kind, [*map(_abridged, self.values)])
+
+
+def _abridged(value: Any) -> Any:
+    if isinstance(value, Image.Image) and (factor := max(value.size) // KEPT_SIDE) > 1:
+        if value.mode in ("L", "RGB"):
+            return value.reduce(factor)
+        return value.resize((-(-value.width // factor), -(-value.height // factor)), Image.Resampling.NEAREST)
+    if isinstance(value, Clip) and len(value.samples) > KEPT_SECONDS * value.rate:
+        return Clip(value.samples[: KEPT_SECONDS * value.rate].copy(), value.rate)
+    return value
 
 
 def stand_in(kind: Kind) -> Any:

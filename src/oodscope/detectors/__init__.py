@@ -3,7 +3,8 @@
 import importlib
 import pkgutil
 
-from oodscope.detectors.base import REGISTRY, Detector, ModelDetector, detector, fit_together
+from oodscope.detectors._rerunning import ModelDetector
+from oodscope.detectors.base import REGISTRY, Detector, detector, fit_together
 from oodscope.features import Needs
 
 for _module in pkgutil.iter_modules(__path__):

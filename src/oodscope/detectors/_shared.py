@@ -8,6 +8,7 @@ from torch import Tensor
 from oodscope.detectors.base import Detector, fitted
 from oodscope.errors import OodscopeError, listing
 from oodscope.features import Features, Head, Needs
+from oodscope.metrics.ranking import evaluate_scores
 from oodscope.stats.ordering import top_places
 from oodscope.stats.products import product
 from oodscope.stats.summary import SampleOf, Summary
@@ -86,3 +87,8 @@ def true_outputs(features: Features) -> Tensor:
     confusion = (places * classes + predictions).bincount(minlength=len(names) * classes)
     outputs: Tensor = confusion.view(-1, classes).argmax(dim=1)[places]
     return outputs
+
+
+def separation(ordinary: Tensor, negatives: Tensor) -> float:
+    """The AUROC of two sets of scores, by which tuning compares its candidates."""
+    return evaluate_scores(*(part.nan_to_num(torch.finfo(part.dtype).max) for part in (ordinary, negatives))).auroc

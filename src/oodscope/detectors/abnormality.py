@@ -13,7 +13,8 @@ from torch import Generator, Tensor, nn
 
 from oodscope import options, progress
 from oodscope.data.batches import Reading
-from oodscope.detectors.base import ModelDetector, fitted
+from oodscope.detectors._rerunning import ModelDetector
+from oodscope.detectors.base import fitted
 from oodscope.errors import OodscopeError
 from oodscope.features import Features, Needs
 from oodscope.models.view import View

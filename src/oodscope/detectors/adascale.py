@@ -4,8 +4,9 @@ import torch
 from torch import Tensor, nn
 
 from oodscope import progress
+from oodscope.detectors._rerunning import ModelDetector
 from oodscope.detectors.ash import sharpened
-from oodscope.detectors.base import ModelDetector, fitted
+from oodscope.detectors.base import fitted
 from oodscope.errors import OodscopeError
 from oodscope.features import Features, Needs
 from oodscope.models.view import View, input_gradient, tracking

@@ -13,9 +13,7 @@ from oodscope import storage
 from oodscope.arrays import full_precision
 from oodscope.errors import OodscopeError
 from oodscope.features import Features, Needs
-from oodscope.metrics.ranking import evaluate_scores
 from oodscope.models.layers import Layers
-from oodscope.models.view import View
 from oodscope.options import choice, named, number, parse, require_options, whole_number
 from oodscope.soundness import rehearse
 from oodscope.stats.summary import Request, SampleOf, Summariser, Summary
@@ -60,6 +58,9 @@ class Detector:
 
     also_holds: ClassVar[str] = ""
     """What else of the training data a saved detector reveals, in words."""
+
+    reruns_model: ClassVar[bool] = False
+    """Whether it scores raw inputs, as a `ModelDetector` does."""
 
     def __init_subclass__(cls, name: str | None = None, needs: Needs | None = None) -> None:
         dataclasses.dataclass(cls, kw_only=True, eq=False)
@@ -245,7 +246,7 @@ class Detector:
         """Open a saved detector, on the CPU."""
         with storage.reading_tensors(path, "detector") as (content, tensors):
             restored = Detector.restore(content, tensors)
-            if restored._widths is not None and not isinstance(restored, ModelDetector):
+            if restored._widths is not None and not restored.reruns_model:
                 rehearse(restored.score, restored._widths)
             return restored
 
@@ -258,35 +259,6 @@ class Detector:
 
     def _require_choice(self, option: str, choices: Iterable[object]) -> None:
         choice(getattr(self, option), f"`{option}` of `{self.name}`", choices)
-
-
-class ModelDetector(Detector, needs=Needs.LOGITS | Needs.GRADIENTS):
-    """A detector that works on raw inputs and may run the model again. It is used through a guard.
-
-    A guard calls `_fit`, `fit_inputs`, `tune_inputs` and then `score_inputs`; only the last must be implemented.
-    """
-
-    def inputs_wanted(self, example: Tensor) -> int:
-        """How many raw training inputs like this one `fit_inputs` should get."""
-        return 0
-
-    def fit_inputs(self, inputs: Tensor, model: View) -> None:
-        """Set fitted tensors from a uniform sample of raw training inputs."""
-
-    def tune_inputs(self, ordinary: Sequence[Tensor], negatives: Sequence[Tensor], model: View) -> None:
-        """As `tune`, on batches of raw inputs."""
-
-    def score_inputs(self, inputs: Tensor, features: Features, model: View) -> Tensor:
-        """Score a batch of raw inputs. `features` are theirs, with the parts that this detector needs."""
-        raise NotImplementedError
-
-    @property
-    def tunes_without_negatives(self) -> bool:
-        return self.negatives == "unused" and type(self).tune_inputs is not ModelDetector.tune_inputs
-
-    def score(self, features: Features) -> Tensor:
-        self.require(Needs.LOGITS)
-        raise AssertionError("stored features never have gradients")
 
 
 def detector(name: str, **options: Any) -> Detector:
@@ -333,11 +305,6 @@ def _requests_of(detectors: Sequence[Detector], available: Needs) -> list[Reques
     for each in detectors:
         each.require(available)
     return [request for each in detectors for request in each.requests(available)]
-
-
-def separation(ordinary: Tensor, negatives: Tensor) -> float:
-    """The AUROC of two sets of scores, by which tuning compares its candidates."""
-    return evaluate_scores(*(part.nan_to_num(torch.finfo(part.dtype).max) for part in (ordinary, negatives))).auroc
 
 
 def _require_features(features: object) -> None:

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from oodscope.arrays import full_precision
-from oodscope.detectors.base import ModelDetector, Negatives, Supplied
+from oodscope.detectors._rerunning import ModelDetector
+from oodscope.detectors.base import Negatives, Supplied
 from oodscope.detectors.mahalanobis import Mahalanobis, MahalanobisPlusPlus
 from oodscope.detectors.weighted import Layered, Signed, Weighted
 from oodscope.features import Features, Needs

@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from oodscope.detectors.base import ModelDetector, fitted
+from oodscope.detectors._rerunning import ModelDetector
+from oodscope.detectors.base import fitted
 from oodscope.detectors.ensemble import SeveralPredictions
 from oodscope.errors import OodscopeError
 from oodscope.features import Features

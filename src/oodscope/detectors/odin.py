@@ -5,7 +5,9 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from oodscope.detectors.base import ModelDetector, Negatives, separation
+from oodscope.detectors._rerunning import ModelDetector
+from oodscope.detectors._shared import separation
+from oodscope.detectors.base import Negatives
 from oodscope.detectors.softmax_baseline import log_odds_against_top
 from oodscope.features import Features
 from oodscope.models.view import View, against_rivals, input_gradient, tracking

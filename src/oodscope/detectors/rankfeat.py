@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from oodscope.detectors.base import ModelDetector, fitted
+from oodscope.detectors._rerunning import ModelDetector
+from oodscope.detectors.base import fitted
 from oodscope.errors import OodscopeError
 from oodscope.features import Features, Needs
 from oodscope.models.layers import Layers

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from oodscope import progress
 from oodscope.arrays import full_precision
-from oodscope.detectors.base import ModelDetector, fitted
+from oodscope.detectors._rerunning import ModelDetector
+from oodscope.detectors.base import fitted
 from oodscope.errors import OodscopeError
 from oodscope.features import Features, Head, Needs
 from oodscope.models.view import View

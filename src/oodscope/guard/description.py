@@ -41,7 +41,7 @@ def describe(guard: "Guard") -> Table:
         "Holdout": _holdout(calibration, classes),
         "Confidence": _confidence(calibration, classes),
         "Cut": "" if cut is None else f"accepts {cut.rule} ({cut.coverage:.1%} of ordinary ones); {cut.promise}",
-        "File holds": _held(scorer, additions),
+        "File holds": _held(scorer, additions, is_table=attachment is None and columns is not None),
     }
     return Table("Guard", (), [(name, text) for name, text in rows.items() if text], text_columns=2)
 
@@ -130,10 +130,13 @@ def _confidence(calibration: Calibration, classes: Classes) -> str:
     return f"calibrated on the holdout (temperature {calibration.confidence.temperature:.3g})"
 
 
-def _held(scorer: Scorer, additions: Additions | None) -> str:
+def _held(scorer: Scorer, additions: Additions | None, is_table: bool) -> str:
+    """`is_table` says that the features are the columns of the data itself."""
     rows = scorer.detector.rows_held()
     sample = f"a sample of {rows:,} training feature rows, " if rows else ""
     if added := sum(len(each.examples) + len(each.held) for each in (additions.classes if additions else ())):
         sample += f"{added:,} feature rows of added classes, "
     sample += f"{scorer.detector.also_holds}, " if scorer.detector.also_holds else ""
+    if (is_table and (rows or added)) or (isinstance(scorer.detector, Auto) and scorer.detector.holds_inputs):
+        return f"{sample}statistics, scores and row hashes; no paths or code, but ROWS OF THE DATA can be recovered"
     return f"{sample}statistics, scores and row hashes; no inputs, paths or code"

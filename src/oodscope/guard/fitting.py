@@ -25,6 +25,7 @@ from oodscope.guard.calibration import Calibration
 from oodscope.guard.conformal import Promise
 from oodscope.guard.guard import Guard
 from oodscope.guard.holdout import Holdout, require_mostly_unseen
+from oodscope.guard.kinship import Groups
 from oodscope.guard.learner import Learner
 from oodscope.guard.scorer import Scorer
 from oodscope.guard.sharding import Shard, agreed, agreed_connection, bare, in_order, own_part, pool_inputs_seen
@@ -113,7 +114,7 @@ def fit(
         source, extractor = met.source, met.extractor
         if new_head and extractor is not None:
             extractor.drop_head()
-        tuning = Tuning.plan(chosen, outliers, met.reading, shifted=shifted, exclude=exclude)
+        tuning = Tuning.plan(chosen, outliers, met, shifted=shifted, exclude=exclude)
         if unseen is None:
             held_source = agreed(open_data(own_part(holdout, team), met.reading), team, "holdout")
             seen = observe(extractor, held_source, "Reading the holdout", raw_only=True)
@@ -127,6 +128,7 @@ def fit(
                 groups = np.concatenate(team.gather(as_labels(groups)))
             share = HOLDOUT_SHARE if spool.has_logits or spool.labels is None else HOLDOUT_SHARE_WITH_NEW_HEAD
             apart = held_out(spool.labels, spool.hashes, groups, promise, share, seed, spool.input_limit)
+            tuning = tuning if groups is None else replace(tuning, groups=Groups.of(groups, spool.hashes))
             held_out_rows, training, labels = spool.rows(apart), spool.rows(~apart), spool.labels
         most = tuning.inputs_wanted
         held = Holdout.of_parts(in_order(Holdout.collect(held_out_rows, most), held_source, team), most)

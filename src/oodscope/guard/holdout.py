@@ -45,7 +45,7 @@ class Holdout:
             seen.require_valid(what)
             raw = seen.inputs if keep_inputs else None
             inputs = [raw] if isinstance(raw, Tensor) else []
-            items = [raw[row : row + 1] for row in range(len(raw))] if isinstance(raw, Items) else []
+            items = [raw[row : row + 1].abridged() for row in range(len(raw))] if isinstance(raw, Items) else []
             yield Holdout(seen.features.with_labels(None), seen.labels, hashes_of(seen), inputs, items)
 
     def copy(self) -> "Holdout":

@@ -13,7 +13,8 @@ from oodscope.errors import OodscopeError
 from oodscope.features import Head
 from oodscope.models.adapter import Adapter, Feed
 from oodscope.models.borrowing import as_rows, borrowed, output_parts
-from oodscope.models.layers import Layers, find_layers
+from oodscope.models.branching import always_reached
+from oodscope.models.layers import USUAL_LAYERS, Layers, find_layers
 from oodscope.models.tracing import CONVOLUTIONS, WEIGHTED, Pooling, Run, Tap, Trace
 
 
@@ -65,6 +66,9 @@ def examine(
         )
     style = trace.chosen(style_layer) if style_layer is not None else _low_layer(trace, anatomy.head)
     inner = find_layers(trace, layers, anatomy.embedding)
+    # Layers that nobody named must not make a model unusable. Pretrained kinds look only at their masks.
+    if inner and layers == USUAL_LAYERS and type(adapter) is Adapter:
+        inner = inner if always_reached(inner, adapter, feed, trace) else ()
     # The first of `Features.layers` is always the style signal, so inner layers cannot come without one.
     return replace(anatomy, style=style or next(iter(inner), None), layers=inner)
 

@@ -24,6 +24,7 @@ An ending such as `:gram` puts one of the `REDUCTIONS` in place of the mean over
 """
 Item = TypeVar("Item")
 
+USUAL_LAYERS = "input-and-stages"
 FEWEST_STAGES, MOST_STAGES = 4, 6
 LATE_BLOCKS = 3
 MOST_LAYERS = 24
@@ -62,7 +63,7 @@ def find_layers(trace: Trace, layers: Layers, embedding: Tap | None) -> tuple[Ta
         return (_votes(trace),)
     if layers == "all":
         return tuple(_spaced(_inputs_of_layers(trace, embedding), MOST_LAYERS))
-    if layers == "input-and-stages":
+    if layers == USUAL_LAYERS:
         return (*_columns(trace), *find_layers(trace, "stages", embedding))
     if layers not in ("stages", "late"):
         chosen = {trace.chosen(name) for name in layers.split("+")}

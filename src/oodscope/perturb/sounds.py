@@ -25,7 +25,8 @@ def timbre(samples: Array, random: Generator) -> Array:
 
 def noise(samples: Array, random: Generator) -> Array:
     """A hiss 15 to 40 dB below the sound."""
-    return samples + random.normal(size=len(samples)) * samples.std() * 10 ** random.uniform(-2, -0.75)
+    noisy: Array = samples + random.normal(size=len(samples)) * samples.std() * 10 ** random.uniform(-2, -0.75)
+    return noisy
 
 
 def loudness(samples: Array, random: Generator) -> Array:
@@ -35,23 +36,26 @@ def loudness(samples: Array, random: Generator) -> Array:
 SOUND_STYLES: dict[str, Callable[[Array, Generator], Array]] = {
     change.__name__: change for change in (speed, timbre, noise, loudness)
 }
+SOUND_OUTLIERS = ("backwards", "shuffle")
 
 
 def restyle_sounds(clips: Sequence[Clip], random: Generator, exclude: Collection[str] = ()) -> list[Clip]:
     """Each under a random few of the `SOUND_STYLES` that are not excluded."""
     changed = []
     for samples, rate in clips:
+        loudest = np.abs(samples).max(initial=1)
         for name, change in SOUND_STYLES.items():
-            samples = change(samples, random) if name not in exclude and random.random() < 0.6 else samples
-        changed.append(Clip(samples.clip(-1, 1).astype(np.float32), rate))
+            if name not in exclude and random.random() < 0.6 and len(samples):
+                samples = change(samples, random)
+        changed.append(Clip(samples.clip(-loudest, loudest).astype(np.float32), rate))
     return changed
 
 
-def sound_outliers(clips: Sequence[Clip], random: Generator) -> list[Clip]:
-    """Each played backwards, or cut into pieces that are shuffled."""
-    made = []
+def sound_outliers(clips: Sequence[Clip], random: Generator, exclude: Collection[str] = ()) -> list[Clip]:
+    """Each played backwards, or cut into pieces that are shuffled. One of the two may be excluded."""
+    made, backwards = [], 0 if "backwards" in exclude else 1 if "shuffle" in exclude else 0.5
     for samples, rate in clips:
         pieces = np.array_split(samples, 5)
         shuffled = np.concatenate([pieces[index] for index in random.permutation(5)])
-        made.append(Clip(samples[::-1].copy() if random.random() < 0.5 else shuffled, rate))
+        made.append(Clip(samples[::-1].copy() if random.random() < backwards else shuffled, rate))
     return made

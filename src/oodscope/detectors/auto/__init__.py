@@ -14,7 +14,7 @@ from oodscope.detectors.auto.lessons import Examples, limit_for, probe_against, 
 from oodscope.detectors.auto.signals import FLOOR, PROBE_WEIGHT, probed
 from oodscope.detectors.base import Detector, Negatives, Supplied, fitted
 from oodscope.features import Features, Needs
-from oodscope.models.layers import Layers
+from oodscope.models.layers import MODEL_INPUT, USUAL_LAYERS, Layers
 from oodscope.report.tables import Table
 from oodscope.stats.summary import Request, SampleOf, Summary
 from oodscope.stats.weighing import centres_and_spreads
@@ -53,7 +53,7 @@ class Auto(Detector, name="auto", needs=Needs.LOGITS | Needs.EMBEDDING):
         return (Needs.LOGITS | Needs.LAYERS) & available if Needs.LOGITS in available else self.needs
 
     def layers_wanted(self) -> Layers:
-        return "input-and-stages"
+        return USUAL_LAYERS
 
     @property
     def tunes_without_negatives(self) -> bool:
@@ -153,14 +153,23 @@ class Auto(Detector, name="auto", needs=Needs.LOGITS | Needs.EMBEDDING):
         scores = self._fused(table)
         return allowed(scores, self.members[-1]._score(features), self.allowance) if len(self.allowance) else scores
 
-    def explain(self) -> Table:
-        """Each signal with its layer, its weight and how well it told the outliers of the rehearsal apart."""
-        self._require_fitted()
+    def _member_readings(self) -> list[tuple[str, str]]:
+        """Each member's name, and what it reads."""
         inner = [name.removeprefix("layers.") for name in self._widths or () if name.startswith("layers.")][1:]
-        names = [
+        return [
             (member.name, inner[place] if place >= 0 else str(member.needs))
             for member, (place, _) in zip(self.members, self._plan, strict=False)
         ]
+
+    @property
+    def holds_inputs(self) -> bool:
+        """Whether its banks hold rows of the model's own input."""
+        return any(reads == MODEL_INPUT for _, reads in self._member_readings())
+
+    def explain(self) -> Table:
+        """Each signal with its layer, its weight and how well it told the outliers of the rehearsal apart."""
+        self._require_fitted()
+        names = self._member_readings()
         names += [("linear probe", "last layers")] * (len(self.weights) - len(names))
         aurocs = [f"{100 * auroc:.0f}" for auroc in self.separations.tolist()] or [""] * len(names)
         rows = [

@@ -7,12 +7,13 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from oodscope.detectors._shared import separation
 from oodscope.detectors.auto.signals import probed
-from oodscope.detectors.base import separation
 from oodscope.features import Features
 from oodscope.stats.probe import fit_probe
 from oodscope.stats.weighing import Weighing
 
+FEWEST_EXAMPLES = 10
 WRONG_WAY = 0.45  # an AUROC below this drops a signal
 TRUST_IN_SYNTHETIC = 0.35
 MOST_TRUST, ROWS_FOR_HALF_TRUST = 0.9, 30  # in the user's own outliers

@@ -139,7 +139,7 @@ class Bench:
     def findings(self) -> dict[str, Findings]:
         """The default guard's, on every test set."""
         layers = detector("auto").layers_wanted()
-        if self._layers != layers and self.model is not None:
+        if self._layers != layers and self._reader.met.extractor is not None:
             return Bench(self.lab, self.problem, self.model, layers).findings
         guard = self._default_guard()
         return {name: guard.check(self.features[name]) for name in self.tests}
@@ -151,9 +151,9 @@ class Bench:
         if met.extractor is None or met.probe is None or met.probe.kind == "text":
             return fit(None, train, self.features[HOLDOUT].with_labels(None))  # texts are not rehearsed on
         auto = detector("auto")
-        tuning, source = Tuning.plan(auto, None, met.reading), open_data(self._unlabelled_holdout, met.reading)
+        tuning, source = Tuning.plan(auto, None, met), open_data(self._unlabelled_holdout, met.reading)
         seen = observe(met.extractor, source, "Reading the holdout")
-        held = Holdout.join(Holdout.batches(seen, keep_inputs=True, what=HOLDOUT), tuning.inputs_wanted)
+        held = Holdout.join(Holdout.batches(seen, tuning.needs_inputs, HOLDOUT), tuning.inputs_wanted)
         names = tuple(map(str, range(train.widths.get("logits", 0))))
         learner = Learner(auto, held, Classes(names, True), stored=False, fixed_classes=True, scale=False)
         labels, train = train.label_values(), train.matching(held.features.widths, "model")
