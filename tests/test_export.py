@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from sklearn.datasets import load_wine
 from synthetic import activations, clusters
 from torch import nn
+from torchvision.transforms import Normalize
 
 import oodscope
 from oodscope import OodscopeError
@@ -92,7 +93,7 @@ class Homemade(nn.Module):
 
 def test_a_homemade_float64_model_and_p_values_on_the_threshold(tmp_path):
     model, images = Homemade().double().eval(), np.random.default_rng(0).random((1200, 3, 4, 4))
-    options = {"false_alarm": 0.01, "preprocess": lambda images: images * 2 - 1}  # float32 rounds 0.01 down
+    options = {"false_alarm": 0.01, "preprocess": Normalize([0.4, 0.5, 0.6], [0.3] * 3)}  # float32 rounds 0.01 down
     guard = oodscope.fit(model, images[:101], images[101:200], "mahalanobis", **options)
     guard.export_onnx(tmp_path / "g", images[:1])
     assert (guard.check(images).p_value == 0.01).any()
@@ -198,7 +199,9 @@ def test_a_graph_that_differs_from_check_is_not_kept(tmp_path):
     assert not [*tmp_path.iterdir()]
 
 
-@pytest.mark.parametrize(("detector", "message"), [("odin", "`odin` .* needs gradients"), (Branching(), "`branching`")])
+@pytest.mark.parametrize(
+    ("detector", "message"), [("odin", "`odin` .* needs gradients"), (Branching(), r"(?s)`branching`.*test_export\.py")]
+)
 def test_a_refusal_names_the_detector_and_keeps_the_old_file(detector, message, tmp_path):
     model, images = Homemade().eval(), torch.randn(100, 3, 4, 4)
     guard = oodscope.fit(model, unseen=images, detector=detector)

@@ -3,6 +3,8 @@
 import importlib
 import json
 import logging
+import sys
+import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr
@@ -22,6 +24,7 @@ from oodscope.errors import OodscopeError
 from oodscope.guard.findings import VERDICTS
 from oodscope.guard.graph import RAW, Graph
 from oodscope.guard.parity import require_parity
+from oodscope.guard.traceable import TRANSLATIONS
 from oodscope.models.borrowing import attributes_restored
 from oodscope.models.extractor import Extractor
 from oodscope.models.normalize import Normalize
@@ -37,6 +40,7 @@ EXAMPLE_ROWS = 32
 TRACED_ROWS = 3
 OPSET = 18
 SEGMENTS = "token_type_ids"  # for a single text mostly zeros, which models assume when they get none
+OWN_PACKAGES = {"oodscope", "torch", "onnx", "onnx_ir", "onnxscript", "onnxruntime", *sys.stdlib_module_names}
 LARGEST_FILE = 2**31 - 2**24  # bytes: protobuf's limit, less room for the graph
 
 
@@ -139,7 +143,7 @@ def _traced(graph: Graph, batch: Tensors, free_axes: dict[str, dict[int, Any]]) 
             output_names=graph.outputs,
             dynamic_shapes={"given": free_axes},
             opset_version=OPSET,
-            custom_translation_table={torch.ops.aten.squeeze.default: _squeeze},
+            custom_translation_table=TRANSLATIONS,
             dynamo=True,
             verbose=False,
         )
@@ -149,14 +153,6 @@ def _traced(graph: Graph, batch: Tensors, free_axes: dict[str, dict[int, Any]]) 
         raise OodscopeError("The weights exceed the 2 GB of one ONNX file. Export a guard on stored features instead.")
     model: ModelProto = program.model_proto
     return model
-
-
-def _squeeze(values: Any) -> Any:
-    """`squeeze()` of the axes that are always 1. ONNX's own would also take the batch axis of a lone input."""
-    from onnxscript import opset18
-
-    axes = [axis for axis, length in enumerate(values.shape) if length == 1]
-    return opset18.Squeeze(values, axes) if axes else opset18.Identity(values)
 
 
 def _finish(model: "ModelProto", guard: "Guard") -> None:
@@ -204,12 +200,22 @@ def _refusing(guard: "Guard") -> Iterator[None]:
         cause: BaseException = error
         while cause.__cause__ is not None and str(cause.__cause__).strip():
             cause = cause.__cause__
-        reason = str(cause).strip().partition("\n\n")[0][:400]
+        reason = str(cause).strip().partition("\n\n")[0][:400] + _place(cause)
         raise OodscopeError(
             f"Cannot export this guard, whose detector is `{guard.detector.name}`: {reason}\nThe model, its "
             "preprocessing and the detector must be tensor operations that ONNX has, with no branch on a tensor's "
             "values, no loop over its rows, and no size made a Python number, as by int(x.shape[0])."
         ) from error
+
+
+def _place(error: BaseException) -> str:
+    """The last line of the user's own code that led to the error."""
+    places = [
+        f"\nIt arose at line {line} of {frame.f_code.co_filename}."
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if frame.f_globals.get("__name__", "torch").partition(".")[0] not in OWN_PACKAGES
+    ]
+    return "".join(places[-1:])
 
 
 @contextmanager

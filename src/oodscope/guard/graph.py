@@ -1,10 +1,6 @@
 """`check` as one function of tensors, which the ONNX exporter traces."""
 
-import builtins
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import reduce
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +13,7 @@ from oodscope.guard.findings import VERDICTS
 from oodscope.guard.judging import SCORES, Judge
 from oodscope.guard.lookup import exact
 from oodscope.guard.scorer import HIGHEST_SCORE
+from oodscope.guard.traceable import with_stand_ins
 from oodscope.models.adapter import Feed
 from oodscope.models.extractor import Extractor
 from oodscope.storage import Tensors
@@ -45,11 +42,11 @@ class Graph(nn.Module):
         return [each for each in (adapter.model, adapter.preprocess) if isinstance(each, nn.Module)] if adapter else []
 
     def forward(self, given: Tensors) -> tuple[Tensor, ...]:
-        with _len_kept_symbolic():
+        with with_stand_ins():
             given, readable = _screened(given)
             stored, finite = _screened(self._features(given).matrices())
             found = self._findings(self._judge.scorer.complete(features_from(stored)))
-        false_alarm, valid = self._false_alarm, readable & finite
+        valid, false_alarm = readable & finite, self._false_alarm
         verdict = torch.where(found["shift_p_value"] <= false_alarm, SHIFTED, KNOWN)
         found["verdict"] = torch.where(valid, torch.where(found["p_value"] <= false_alarm, NOVEL, verdict), INVALID)
         if (cut := self._cut) is not None:
@@ -105,21 +102,3 @@ def _padded_on_the_right(given: Tensors) -> Tensors:
     positions = torch.arange(length) + mask.int().argmax(dim=1, keepdim=True)
     positions = positions.where(positions < length, positions - length)
     return {name: part.gather(1, positions) if part.shape == mask.shape else part for name, part in given.items()}
-
-
-@contextmanager
-def _len_kept_symbolic() -> Iterator[None]:
-    """Python's `len` insists on an int, so one `len(x)` in a model or a detector would fix the batch size.
-
-    The exporter replaces `max` and `min` in the same way.
-    """
-    plain = builtins.len
-
-    def symbolic(sized: Any) -> Any:
-        return sized.__len__() if isinstance(sized, Tensor | Features) else plain(sized)
-
-    builtins.len = symbolic
-    try:
-        yield
-    finally:
-        builtins.len = plain
