@@ -100,7 +100,8 @@ class Contest:
         with self.bench.lab.cache.slot("leaderboard", self._features_key, label, code) as path:
             if not path.exists():
                 progress.say(f"Scoring {label}")
-                scores = {name: torch.tensor(values).nan_to_num(torch.inf) for name, values in compute().items()}
+                with progress.shown(False):  # or there would be a bar for each test set
+                    scores = {name: torch.tensor(values).nan_to_num(torch.inf) for name, values in compute().items()}
                 storage.write_tensors(path, "scores", {}, scores)
             with storage.reading_tensors(path, "scores") as (_, saved):
                 return {name: as_array(saved[name]) for name in self.bench.tests}
