@@ -68,6 +68,18 @@ def test_a_column_that_the_network_ignores_still_counts():
     assert auroc(guard, known, novel) > 0.9 > 0.6 > auroc(blind, known, novel)
 
 
+def test_a_tables_classes_each_have_their_own_correlations():
+    mixings = torch.randn(2, 20, 20) * (torch.arange(20) < 10)[:, None] / 3
+
+    def rows(mixing, mean):
+        return torch.randn(600, 20) @ mixing + torch.randn(600, 20) / 10 + mean
+
+    train, holdout, known = (torch.cat([rows(mixings[0], 0.3), rows(mixings[1], -0.3)]) for _ in range(3))
+    labels, novel = torch.arange(1200) // 600, rows(mixings.mean(dim=0), 0) / 2
+    guard, pooled = (oodscope.fit(None, (train, labels), (holdout, labels), name) for name in ("auto", "mahalanobis"))
+    assert auroc(guard, known, novel) > 0.9 > 0.6 > auroc(pooled, known, novel)
+
+
 @pytest.mark.parametrize(("classes", "inner"), [(2, True), (120, False)])
 def test_inner_layers_count_where_classes_are_few(classes, inner):
     labels = torch.arange(1200) % classes

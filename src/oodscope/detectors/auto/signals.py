@@ -8,13 +8,14 @@ from torch import Tensor
 from oodscope.arrays import unit_rows
 from oodscope.detectors.base import Detector, detector
 from oodscope.features import Features, Needs
-from oodscope.models.layers import MODEL_INPUT
+from oodscope.models.layers import MODEL_INPUT, MOST_COLUMNS
 from oodscope.stats.summary import MomentsOf, Request, SampleOf, Summary, classes_of
 
 BANK = SampleOf(16_384, Needs.EMBEDDING)
 SMALL_BANK = 4096
 BANK_NUMBERS = 6_000_000  # so that a search costs a fraction of one forward pass
 NARROW = 16  # in so few dimensions, a direction alone says too little
+ROWS_PER_COLUMN = 2
 INNER_LAYERS, WIDEST_INNER = 2, 2048
 LEAST_WEIGHT = 0.05  # a signal of less is not worth computing
 PROBE_WEIGHT = 0.2  # beside the others' total of 1
@@ -52,6 +53,9 @@ def fitted_signals(summary: Summary) -> list[Signal]:
     if example.logits is not None:
         signals += [Signal(detector(name).learn(summary), 0.13 * of_classes) for name in ("msp", "max-logit")]
     sample = summary.samples[SampleOf()]
+    if _is_table(summary.samples[BANK], classes) and not example.layers:
+        # Columns that no network has untangled are correlated in each class in its own way.
+        signals.append(Signal(detector("gmm").fit(summary.samples[BANK]), 1.5))
     if MODEL_INPUT in example.levels:
         signals.append(Signal(_scaled_neighbours(sample.levels[MODEL_INPUT]), 1, MODEL_INPUT))
     if of_inner >= LEAST_WEIGHT and (inner := inner_levels(example)):
@@ -87,6 +91,12 @@ def _on_embedding(summary: Summary, classes: int) -> list[Signal]:
         Signal(detector("mahalanobis++").learn(summary), 0.3),
         Signal(detector("mahalanobis").learn(summary), 1, floor=veto),
     ]
+
+
+def _is_table(sample: Features, classes: int) -> bool:
+    """Few columns, about a centre, with rows enough for a covariance in each class."""
+    rows, width = sample.main.shape
+    return width <= MOST_COLUMNS and rows >= ROWS_PER_COLUMN * width * classes and _length_tells(sample.main)
 
 
 def _length_tells(rows: Tensor) -> bool:
