@@ -76,7 +76,18 @@ def test_the_readme_and_the_file_format(model, digits, tmp_path, monkeypatch, ca
 
 @pytest.mark.parametrize(
     "guide",
-    ["text", "images", "audio", "embeddings", "training", "recipes", "detectors", "model-detectors", "architecture"],
+    [
+        "text",
+        "images",
+        "audio",
+        "embeddings",
+        "training",
+        "recipes",
+        "detectors",
+        "model-detectors",
+        "architecture",
+        "shift-robust",
+    ],
 )
 def test_guide(guide, workspace):
     blocks = blocks_of(DOCS / f"{guide}.md")
