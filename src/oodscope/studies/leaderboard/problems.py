@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from oodscope.arrays import Array
 from oodscope.errors import OodscopeError
@@ -82,12 +82,21 @@ def open_pixel_table(lab: Lab) -> Problem:
 
 
 def open_sound_table(lab: Lab) -> Problem:
-    """A row for each clip: every log-mel band's mean and deviation, standardised on the training rows."""
+    """A row for each clip: every log-mel band's mean and deviation."""
     clips, labels, _ = _spoken_digits(lab)
-    table = torch.cat(torch.std_mean(log_mel(clips)[:, 0], dim=2), dim=1)
+    return _open_table(torch.cat(torch.std_mean(log_mel(clips)[:, 0], dim=2), dim=1), labels, seed=4)
+
+
+def open_letter_table(lab: Lab) -> Problem:
+    images, labels = lab.shelf.images("notmnist", lab.task("mnist").form)
+    return _open_table(nn.functional.avg_pool2d(images, 4).flatten(1), labels, seed=5)
+
+
+def _open_table(table: Tensor, labels: Tensor, seed: int) -> Problem:
+    """Standardised on the known classes' training rows, as a guard does to a table, so that the peer gets the same."""
     parts = _parts(len(labels), [0.5, 0.7])
-    deviation, mean = torch.std_mean(table[parts[0]], dim=0)
-    return as_embeddings(open_set(*(((table[rows] - mean) / deviation, labels[rows]) for rows in parts), seed=4))
+    deviation, mean = torch.std_mean(open_set(*((table[rows], labels[rows]) for rows in parts), seed=seed).train[0], 0)
+    return as_embeddings(open_set(*(((table[rows] - mean) / deviation, labels[rows]) for rows in parts), seed=seed))
 
 
 def open_mnist(lab: Lab) -> Problem:

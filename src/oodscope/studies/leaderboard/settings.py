@@ -59,6 +59,9 @@ SETTINGS = {
     ),
     "open-pixel-table": Setting("6 of 10 classes of 8×8 digits, as 64 columns for an MLP.", problems.open_pixel_table),
     "open-intents": Setting("90 of the 150 intents, as bare embeddings.", partial(_open_embeddings, "clinc150", 0)),
+    "open-sound-table": Setting(
+        "6 of the spoken digits, as 52 columns of band statistics, with no model.", problems.open_sound_table
+    ),
     "objects-vit": Setting(
         "OBJECTS on a frozen DINOv2-small at 112 pixels. " + IMAGENET_NOTE.format("part of its pretraining data"),
         partial(problems.frozen_objects, encoder=DEFAULT_ENCODERS["image"], side=112),
@@ -78,9 +81,9 @@ SETTINGS = {
         "6 of the spoken digits, as bare embeddings.", partial(_open_embeddings, "spoken-digits", 2), held_out=True
     ),
     "open-mnist": Setting("6 of MNIST's classes, with an MLP trained here.", problems.open_mnist, held_out=True),
-    "open-sound-table": Setting(
-        "6 of the spoken digits, as 52 columns of band statistics, with no model.",
-        problems.open_sound_table,
+    "open-letter-table": Setting(
+        "6 of notMNIST's letters, as 49 columns of pooled pixels, with no model.",
+        problems.open_letter_table,
         held_out=True,
     ),
 }
