@@ -73,6 +73,15 @@ def test_the_file_is_the_returned_model_and_knows_its_images(digits, tmp_path):
     assert (oodscope.extract(path, large).logits.argmax(dim=1) == digits["test"][1]).float().mean() > 0.85
 
 
+@pytest.mark.parametrize(("name", "asked", "side"), [("convnet", 16, 16), ("mlp", 12, 12), ("lenet5", None, 28)])
+def test_a_reference_network_is_built_for_the_image_size(name, asked, side, photos, tmp_path):
+    for number, (image, label) in enumerate(photos):
+        (tmp_path / label).mkdir(exist_ok=True)
+        image.save(tmp_path / label / f"{number}.jpg")
+    trained = oodscope.train(name, tmp_path, epochs=1, image_size=asked)
+    assert trained.adapter(None).image_shape == (3, side, side)
+
+
 def test_training_on_from_a_file_keeps_its_classes_and_scaling(files, digits):
     first = oodscope.train("mlp,width=32", "train.npz", out="first.safetensors")
     some = digits["train"][1] < 3

@@ -75,7 +75,7 @@ def first_reading(adapter: Adapter | None, options: Options) -> Reading:
         raise OodscopeError(f"The image size must be positive, one number or (height, width), not {size}.")
     classes = () if options.classes is None else tuple(as_labels(options.classes).astype(str).tolist())
     if adapter is None:
-        return Reading(options.batch_size, classes=classes)
+        return Reading(options.batch_size, size=size, classes=classes)
     first = next((module for module in adapter.model.modules() if isinstance(module, CONVOLUTIONS)), None)
     # Other preprocessing may change the channels, and then the first layer says nothing of the files.
     direct = adapter.kind == "tensor" and (adapter.preprocess is None or isinstance(adapter.preprocess, Normalize))

@@ -78,9 +78,9 @@ def convnet(shape: tuple[int, ...] = (3, 32, 32), classes: int = 10, *, width: i
             f"`convnet` takes C×H×W images of at least 8×8, not the shape {shape}. For rows, use `mlp`."
         )
     width = options.whole_number(width, "width", 1, 1024)
-    sides, blocks = shape[1:], [_block(shape[0], width, 5, pool=True)]
+    sides, blocks = list(shape[1:]), [_block(shape[0], width, 5, pool=True)]
     while max(sides) >= 40 and min(sides) >= 16:  # a larger image is halved more often
-        sides = tuple(side // 2 for side in sides)
+        sides = [side // 2 for side in sides]
         blocks.append(_block(width, width, pool=True))
     blocks += [
         _block(width, 2 * width, pool=True),
