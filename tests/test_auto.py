@@ -11,7 +11,7 @@ import oodscope
 from oodscope import Features, OodscopeError
 from oodscope.data.items import Clip
 from oodscope.detectors.auto.allowance import allowed, fit_allowance
-from oodscope.detectors.auto.lessons import reweighed
+from oodscope.detectors.auto.lessons import reweighed, without_outclassed
 from oodscope.perturb.sounds import restyle_sounds, sound_outliers
 from oodscope.stats.probe import FOLDS, RIDGE, fit_probe
 from oodscope.studies.shelf import Form, Shelf
@@ -140,6 +140,12 @@ def test_the_rehearsal_is_bounded_and_does_not_depend_on_the_order_of_the_rows(m
     assert "synthetic outliers" in str(guard) and ("linear probe", "last layers") in weights(guard.detector)
 
 
+def test_the_votes_sum_to_one_after_a_rehearsal_and_a_veto_keeps_its_weight(guard):
+    auto = guard.detector
+    assert len(auto.separations) and auto.weights[auto.floors > 0].tolist() == [1]
+    assert auto.weights[auto.floors < 0].sum() == pytest.approx(1)
+
+
 def test_excluded_changes_are_not_rehearsed(model, digits):
     brightest = []
     handle = model.register_forward_pre_hook(lambda _, given: brightest.append(given[0][..., 0, 0].mean()))
@@ -180,6 +186,16 @@ def test_a_signal_that_points_the_wrong_way_is_dropped():
     new, aurocs = reweighed(torch.ones(3), known, novel, synthetic=True)
     assert new[1] == 0 and new[0] > new[2] > 0 and new.sum() == pytest.approx(1)
     assert aurocs[1] == pytest.approx(roc_auc_score([0] * 300 + [1] * 300, torch.cat([known, novel])[:, 1]))
+
+
+@pytest.mark.parametrize(
+    ("aurocs", "expected"),
+    [((0.93, 0.88, 0.74, 0.6), (0.2, 0.2, 0, 0.6)), ((0.99, 0.95, 0.91, 0.6), (0.1, 0.1, 0.5, 0.3))],
+)
+def test_a_signal_with_twice_its_best_rivals_error_is_dropped(aurocs, expected):
+    rivals = torch.tensor([True, True, True, False])
+    found = without_outclassed(torch.tensor([0.1, 0.1, 0.5, 0.3]), torch.tensor(aurocs), rivals)
+    assert found.tolist() == pytest.approx(expected)
 
 
 def test_the_allowance_by_hand():

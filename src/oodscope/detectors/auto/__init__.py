@@ -10,7 +10,7 @@ from oodscope import storage
 from oodscope.arrays import full_precision
 from oodscope.detectors.auto import signals
 from oodscope.detectors.auto.allowance import allowed, fit_allowance
-from oodscope.detectors.auto.lessons import Examples, limit_for, probe_against, reweighed
+from oodscope.detectors.auto.lessons import Examples, limit_for, probe_against, reweighed, without_outclassed
 from oodscope.detectors.auto.signals import FLOOR, PROBE_WEIGHT, probed
 from oodscope.detectors.base import Detector, Negatives, Supplied, fitted
 from oodscope.features import Features, Needs
@@ -109,10 +109,12 @@ class Auto(Detector, name="auto", needs=Needs.LOGITS | Needs.EMBEDDING):
         self.centres, self.spreads = (part.to(like) for part in centres_and_spreads(ordinary_rows))
         for each in rejected:
             known, novel = (self._standard(rows)[:, voting] for rows in (ordinary_rows, tables[each]))
+            weights, aurocs = reweighed(self.weights[voting], known, novel, each.synthetic)
+            if each.synthetic:  # they flatter a probe, and say little of what only inner layers see
+                on_last_layer = torch.cat([self.places < 0, voting.new_zeros(probes)])
+                weights = without_outclassed(weights, aurocs, on_last_layer[voting])
             self.separations = torch.zeros_like(self.weights)
-            self.weights[voting], self.separations[voting] = reweighed(
-                self.weights[voting], known, novel, each.synthetic
-            )
+            self.weights[voting], self.separations[voting] = weights, aurocs
         if style is not None and shifted:
             scores = {each: self._fused(rows) for each, rows in tables.items()}
             limits = {each: limit_for(each, scores[each], [scores[o] for o in rejected]) for each in accepted[1:]}

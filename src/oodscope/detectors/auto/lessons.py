@@ -15,6 +15,7 @@ from oodscope.stats.weighing import Weighing
 
 FEWEST_EXAMPLES = 10
 WRONG_WAY = 0.45  # an AUROC below this drops a signal
+MOST_ERROR_RATIO, LEAST_ERROR = 2, 0.05  # below that error, signals count as equally good
 TRUST_IN_SYNTHETIC = 0.35
 MOST_TRUST, ROWS_FOR_HALF_TRUST = 0.9, 30  # in the user's own outliers
 SHIFTED_KEPT, RESTYLED_KEPT, OUTLIERS_MISSED = 0.9, 0.99, 0.35
@@ -59,6 +60,13 @@ def reweighed(weights: Tensor, accepted: Tensor, rejected: Tensor, synthetic: bo
     if (aurocs >= WRONG_WAY).any():
         blend *= aurocs >= WRONG_WAY
     return blend / blend.sum().clamp_min(1e-12), aurocs
+
+
+def without_outclassed(weights: Tensor, aurocs: Tensor, rivals: Tensor) -> Tensor:
+    """Drop those of the `rivals` that err far more often than the best of them."""
+    errors = (1 - aurocs).clamp_min(LEAST_ERROR)
+    weights = weights * ~(rivals & (errors > MOST_ERROR_RATIO * errors[rivals].min()))
+    return weights / weights.sum().clamp_min(1e-12)
 
 
 def limit_for(shifted: Examples, scores: Tensor, outlier_scores: Sequence[Tensor]) -> Tensor:
