@@ -57,29 +57,32 @@ class Standing:
     left_out: dict[str, str]
 
     def __post_init__(self) -> None:
-        self._placements = {}
-        for name, scores in self.run.scores.items():
-            pool = np.concatenate([scores[each] for each in self.run.pool])
-            novel = [values for each, values in scores.items() if each not in self.run.pool]
-            self._placements[name] = Placements.of(pool, novel)
-        self.auroc = {name: each.mean for name, each in self._placements.items()}
+        self.auroc = {name: self._placements(name).mean for name in self.run.scores}
         """The mean over the novel sets."""
+
+    def _placements(self, name: str, group: str = "") -> Placements:
+        scores, pool = self.run.scores[name], self.run.pool
+        novel = [values for each, values in scores.items() if each not in pool and each.startswith(group)]
+        return Placements.of(np.concatenate([scores[each] for each in pool]), novel)
 
     def best(self, names: Sequence[str]) -> str | None:
         return max(names, key=self.auroc.__getitem__, default=None)
 
-    def interval(self, name: str) -> Interval:
-        own = self._placements[name]
+    def interval(self, name: str, group: str = "") -> Interval:
+        """Of the mean over all novel sets, or over a group such as `near`."""
+        own = self._placements(name, group)
         return around_auroc(own.mean, own.variance, min(map(len, (own.pool, *own.novel))))
 
     def lead(self, name: str, other: str) -> tuple[float, Interval]:
         """How far one detector's AUROC is above another's."""
-        difference = self._placements[name].minus(self._placements[other])
+        difference = self._placements(name).minus(self._placements(other))
         reach = Z * math.sqrt(difference.variance)
         return difference.mean, Interval(difference.mean - reach, difference.mean + reach)
 
     def figures(self, name: str) -> Json:
         found: Json = {"auroc": self.auroc[name], "interval": self.interval(name), "peer": name in self.peers}
+        groups = dict.fromkeys(each.partition("/")[0] for each in self.run.scores[name] if "/" in each)
+        found["group_intervals"] = {group: self.interval(name, group) for group in groups}
         for protocol, ranked in self.run.protocols(name).items():
             sets = {novel: each.auroc for novel, each in ranked.sets.items()}
             found[protocol] = {"means": ranked.means, "auroc_by_set": sets}
