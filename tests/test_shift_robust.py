@@ -134,14 +134,19 @@ def test_an_overlay_takes_another_class():
     assert (mixed[torch.arange(60), labels] == 0.5).all()
 
 
-def test_the_loss_is_cross_entropy_and_the_outliers_divergence_from_uniform():
+@pytest.mark.parametrize("make", [scenes, figures])
+def test_the_loss_evens_out_the_outliers_answers_and_among_figures_gives_them_a_class(make):
     spy = Spy((3, 16, 16)).eval()
     weight, bias = (each.detach().clone().requires_grad_() for each in spy.head.parameters())
     recipe = oodscope.recipe("shift-robust", strength=0, weight=0.3, ratio=2)
-    oodscope.train(spy, (scenes(), LABELS), recipe, 1, batch_size=60, optimiser="sgd", rate=1e-3, weight_decay=0)
-    known, outliers = spy.seen[-1].flatten(1).split([60, 120])
-    labels, logits = LABELS[torch.cdist(known, scenes().flatten(1)).argmin(dim=1)], outliers @ weight.T + bias
-    loss = nn.functional.cross_entropy(known @ weight.T + bias, labels) - 0.3 * logits.log_softmax(dim=1).mean()
+    oodscope.train(spy, (make(), LABELS), recipe, 1, batch_size=60, optimiser="sgd", rate=1e-3, weight_decay=0)
+    labels = LABELS[torch.cdist(spy.seen[-1][:60].flatten(1), make().flatten(1)).argmin(dim=1)]
+    known, outliers = (spy.seen[-1].flatten(1) @ weight.T + bias).split([60, 120])
+    loss = -0.3 * outliers.log_softmax(dim=1).mean()
+    if make is figures:
+        known, outliers = (nn.functional.pad(each, (0, 1)) for each in (known, outliers))
+        loss = loss - 0.3 * outliers.log_softmax(dim=1)[:, -1].mean()
+    loss = loss + nn.functional.cross_entropy(known, labels)
     loss.backward()
     torch.testing.assert_close((weight - spy.head.weight) / 1.9e-3, weight.grad, atol=1e-5, rtol=1e-3)
 

@@ -95,8 +95,6 @@ def texture(material: Material) -> Tensor:
     slope = dice.uniform(images, -1.5, 0.3)
     clouds = sum(dice.field(images, cells) * (cells / 3) ** slope for cells in (3, 6, 12, 24))
     clouds = (clouds * dice.uniform(images, 0, 2.5).exp()).sigmoid()
-    if figures:
-        return clouds.expand_as(images)
     tinted = images.amin(dim=(2, 3), keepdim=True).lerp(others.amax(dim=(2, 3), keepdim=True), clouds)
     waves = pictures.turned(pictures.places(images), dice.either_way(images, math.pi))
     period = dice.uniform(images, 0.15, 0.6, (2, 1, 1))

@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterable
 
 import torch
 from torch import Tensor
+from torch.nn.functional import softplus
 
 from oodscope import options
 from oodscope.data.batches import Inputs
@@ -70,4 +71,11 @@ class ShiftRobust(Recipe, name="shift-robust"):
         return self._canvas.restored(restyled, inputs)
 
     def loss(self, step: Step, outputs: Outputs, extra: Outputs) -> Tensor | float:
-        return self._weight * divergence(extra.logits) if len(extra.logits) else 0.0
+        if not len(extra.logits):
+            return 0.0
+        loss = self._weight * divergence(extra.logits)
+        if not self._figures:  # on scenes, the further term costs the embedding more than it gives the logits
+            return loss
+        # Outliers are one more class, whose logit is fixed at 0, so that the logits' size finds them.
+        known, outliers = outputs.logits.logsumexp(dim=1), extra.logits.logsumexp(dim=1)
+        return loss + softplus(-known).mean() + self._weight * softplus(outliers).mean()

@@ -96,7 +96,7 @@ SMALL_CIFAR: dict[str, Any] = SHORT | {
     "augment": Augment(2, True),
 }
 
-CONVNET_DIGITS = replace(DIGITS, network=network("convnet"), training={"epochs": 8, "rate": 4e-3}, top_layer=None)
+CONVNET_DIGITS = replace(DIGITS, network=network("convnet"), training={"epochs": 12, "rate": 4e-3}, top_layer=None)
 """For `shift-robust`, which needs a larger network than LeNet-5, and does its own augmenting."""
 
 PRESETS = {

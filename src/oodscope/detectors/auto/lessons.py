@@ -18,7 +18,7 @@ WRONG_WAY = 0.45  # an AUROC below this drops a signal
 MOST_ERROR_RATIO, LEAST_ERROR = 2, 0.05  # below that error, signals count as equally good
 TRUST_IN_SYNTHETIC = 0.35
 MOST_TRUST, ROWS_FOR_HALF_TRUST = 0.9, 30  # in the user's own outliers
-SHIFTED_KEPT, RESTYLED_KEPT, OUTLIERS_MISSED = 0.9, 0.99, 0.35
+SHIFTED_KEPT, RESTYLED_KEPT, OUTLIERS_MISSED = 0.9, 0.995, 0.35
 
 
 @dataclass(eq=False)
