@@ -109,6 +109,24 @@ def check(device):
         report(f"check, ResNet-18, batch {rows} ({seconds['oodscope'] / seconds['forward pass']:.3f} passes)", seconds)
 
 
+def auto_fit(device):
+    """With the rehearsal, against one pass over the same rows at the faster of two batch sizes."""
+    torch.manual_seed(0)
+    model = torchvision.models.resnet18(num_classes=10).to(device).eval()
+    for rows, side in ((400, 224), (10_000, 32)):
+        images, cut = torch.rand(rows, 3, side, side), rows * 3 // 4
+
+        @torch.inference_mode()
+        def forward(batch_rows, images=images):
+            return torch.cat([model(batch.to(device)) for batch in images.split(batch_rows)])
+
+        fit = partial(oodscope.fit, model, (images[:cut], torch.arange(cut) % 10), images[cut:])
+        passes = {f"pass at batch {n}": partial(forward, n) for n in ((8, 32) if side > 64 else (64, 256))}
+        seconds = median_seconds({"oodscope": fit, **passes})
+        ratio = seconds["oodscope"] / min(seconds[name] for name in passes)
+        report(f"fit, ResNet-18, {rows:,} images of {side} px ({ratio:.2f} passes)", seconds)
+
+
 def guards(device):
     """The detectors that read inner layers or run the network again. Our fit also tunes and calibrates."""
     torch.manual_seed(0)
@@ -143,4 +161,4 @@ def memory(device):
 
 
 if __name__ == "__main__":
-    run_cases(__doc__, [mahalanobis_score, mahalanobis_fit, knn, ranking, check, guards, memory])
+    run_cases(__doc__, [mahalanobis_score, mahalanobis_fit, knn, ranking, check, auto_fit, guards, memory])
