@@ -11,7 +11,7 @@ from oodscope.stats.moments import Gaussians
 MOST_WORK = 10**10  # rows × dimensions × classes; beyond it, logistic regression takes minutes
 PENALTIES = (1e-1, 1e-2, 1e-3, 1e-4)
 SHRINKAGE = 0.3
-STEPS = 40
+STEPS, WEIGHT_ERROR = 40, 1e-3
 
 
 def fit_head(gaussians: Gaussians, sample: Features, classes: int) -> Head:
@@ -66,5 +66,6 @@ def _descend(start: Tensor, rows: Tensor, labels: Tensor, penalty: float) -> Ten
         return float(loss), gradient.double().cpu().numpy().ravel()
 
     first = start.double().cpu().numpy().ravel()
-    found = minimize(loss_and_gradient, first, jac=True, method="L-BFGS-B", options={"maxiter": STEPS})
+    limits = {"maxiter": STEPS, "gtol": WEIGHT_ERROR * penalty}  # a weak penalty makes the minimum flat
+    found = minimize(loss_and_gradient, first, jac=True, method="L-BFGS-B", options=limits)
     return torch.from_numpy(found.x).to(rows).view_as(start)
