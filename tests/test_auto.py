@@ -12,6 +12,7 @@ from oodscope import Features, OodscopeError
 from oodscope.data.items import Clip
 from oodscope.detectors.auto.allowance import allowed, fit_allowance
 from oodscope.detectors.auto.lessons import reweighed, without_outclassed
+from oodscope.detectors.auto.signals import favouring_independent_logits
 from oodscope.perturb.sounds import restyle_sounds, sound_outliers
 from oodscope.stats.probe import FOLDS, RIDGE, fit_probe
 from oodscope.studies.shelf import Form, Shelf
@@ -196,6 +197,24 @@ def test_a_signal_with_twice_its_best_rivals_error_is_dropped(aurocs, expected):
     rivals = torch.tensor([True, True, True, False])
     found = without_outclassed(torch.tensor([0.1, 0.1, 0.5, 0.3]), torch.tensor(aurocs), rivals)
     assert found.tolist() == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("logits", "last", "classes", "gain"),
+    [
+        ([1, -1, -1, 1], "msp", 6, 1.5 * 0.45),
+        ([1, -1, -1, 1], "msp", 3, 1.5 * 0.45 / 4),
+        ([-1, -1, 1, 1], "msp", 50, 1.5 * 0.55),
+        ([1, 1, -1, -1], "msp", 6, 0),
+        ([0, 0, 0, 0], "msp", 6, 0),
+        ([1, -1, -1, 1], "msp", 2, 0),
+        ([1, -1, -1, 1], "gmm", 6, 0),
+    ],
+)
+def test_a_top_logit_that_is_independent_of_the_distances_weighs_more(logits, last, classes, gain):
+    ordinary = torch.tensor([[1.0, 1, -1, -1], logits, [0, 1, 2, 3]]).T
+    found = favouring_independent_logits(torch.ones(3), ["mahalanobis++", "max-logit", last], ordinary, classes)
+    assert found.tolist() == pytest.approx([1, 1 + gain, 1])
 
 
 def test_the_allowance_by_hand():

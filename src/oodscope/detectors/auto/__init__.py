@@ -103,10 +103,15 @@ class Auto(Detector, name="auto", needs=Needs.LOGITS | Needs.EMBEDDING):
         probes = self.probes.shape[1]
         self.floors = torch.cat([self.floors[:count], like.new_full((probes,), FLOOR)])
         voting = self.floors < 0
-        weights = self.priors.where(~voting[:count], self.priors / self.priors[voting[:count]].sum())
-        self.weights = torch.cat([weights, like.new_full((probes,), PROBE_WEIGHT)])
         ordinary_rows = torch.cat([tables[each] for each in accepted])
         self.centres, self.spreads = (part.to(like) for part in centres_and_spreads(ordinary_rows))
+        weights = signals.favouring_independent_logits(
+            _votes_scaled(self.priors, voting[:count]),
+            [each.name for each in self.members],
+            self._standard(tables[accepted[0]]),
+            ordinary.widths.get("logits", 0),
+        )
+        self.weights = torch.cat([_votes_scaled(weights, voting[:count]), like.new_full((probes,), PROBE_WEIGHT)])
         for each in rejected:
             known, novel = (self._standard(rows)[:, voting] for rows in (ordinary_rows, tables[each]))
             weights, aurocs = reweighed(self.weights[voting], known, novel, each.synthetic)
@@ -200,3 +205,8 @@ class Auto(Detector, name="auto", needs=Needs.LOGITS | Needs.EMBEDDING):
             "log_offsets": 0 * ones,
         }
         return tensors | empty | plain
+
+
+def _votes_scaled(weights: Tensor, voting: Tensor) -> Tensor:
+    """To a sum of 1, which leaves the vetoes out."""
+    return weights.where(~voting, weights / weights[voting].sum())

@@ -19,6 +19,7 @@ ROWS_PER_COLUMN = 2
 INNER_LAYERS, WIDEST_INNER = 2, 2048
 LEAST_WEIGHT = 0.05  # a signal of less is not worth computing
 PROBE_WEIGHT = 0.2  # beside the others' total of 1
+USUAL_CORRELATION, INDEPENDENCE_WEIGHT = 0.45, 1.5
 FLOOR = -2.0  # in deviations: one signal's overconfidence must not cancel the others
 VETO, EARLY_VETO = 2.5, 1.0  # a signal with such a floor counts only beyond it
 
@@ -63,6 +64,19 @@ def fitted_signals(summary: Summary) -> list[Signal]:
             member = detector("mahalanobis++").fit(Features(sample.levels[level], labels=classes_of(sample)))
             signals.append(Signal(member, of_inner / len(inner), level))
     return signals
+
+
+def favouring_independent_logits(weights: Tensor, names: list[str], ordinary: Tensor, classes: int) -> Tensor:
+    """A trained network's top logit mostly repeats its distances. That of a head on a frozen encoder does not, and is
+    then a second witness, unless there are too few classes or it is linear in a table's columns."""
+    if "gmm" in names or not {"max-logit", "mahalanobis++"} <= set(names):
+        return weights
+    logit = names.index("max-logit")
+    correlation = ordinary[:, [logit, names.index("mahalanobis++")]].T.corrcoef()[0, 1].nan_to_num(1)
+    independence = (USUAL_CORRELATION - correlation.clamp_min(-0.1)).clamp_min(0)
+    weights = weights.clone()
+    weights[logit] += INDEPENDENCE_WEIGHT * independence * min(1, max(0, classes - 2) / 4)
+    return weights
 
 
 def inner_levels(features: Features) -> list[str]:

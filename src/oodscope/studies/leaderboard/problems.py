@@ -24,6 +24,7 @@ from oodscope.studies.shelf import Labelled
 
 SENTIMENT_MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 FROZEN_TRAINING_ROWS, FROZEN_TEST_ROWS = 5000, 1000
+ENLARGING = {"batch_size": 32}  # the usual batch of such small inputs is too large once they are enlarged
 KNOWN_SHARE = 0.6
 """Of the classes, in an open-set split."""
 
@@ -38,7 +39,15 @@ def frozen_objects(lab: Lab, encoder: str, side: int) -> Problem:
             {name: _first(each, FROZEN_TEST_ROWS) for name, each in objects.pool.items()},
             {name: images[:FROZEN_TEST_ROWS] for name, images in objects.novel.items()},
         ),
-        extraction={"batch_size": 32},  # the usual batch of such small inputs is too large once they are enlarged
+        extraction=ENLARGING,
+    )
+
+
+def open_frozen(lab: Lab, name: str, encoder: str, side: int, seed: int) -> Problem:
+    images, labels = lab.shelf.images(name, lab.task("cifar10").form, 2000)
+    parts = ((images[rows], labels[rows]) for rows in _parts(len(labels), [0.5, 0.7]))
+    return replace(
+        open_set(*parts, seed=seed), model=ImageEncoder(encoder, side, str(lab.device)), extraction=ENLARGING
     )
 
 

@@ -35,6 +35,7 @@ def _open_embeddings(base: str, seed: int, lab: Lab) -> Problem:
     return problems.as_embeddings(problems.open_set(*parts, seed=seed))
 
 
+RESNET = "timm/resnet18.a1_in1k"
 IMAGENET_NOTE = "ImageNet is the source of the shifted CINIC-10 set and of Tiny ImageNet, and {}."
 
 SETTINGS = {
@@ -46,7 +47,7 @@ SETTINGS = {
     "objects-robust": Setting("OBJECTS, trained with shift-robust.", partial(built_in, "objects"), "shift-robust"),
     "objects-cnn": Setting(
         "OBJECTS on a frozen ResNet-18 at 128 pixels. " + IMAGENET_NOTE.format("the network was trained on it"),
-        partial(problems.frozen_objects, encoder="timm/resnet18.a1_in1k", side=128),
+        partial(problems.frozen_objects, encoder=RESNET, side=128),
     ),
     "xrays": Setting("The COVID benchmark's substitute X-rays. Not for clinical use.", partial(built_in, "covid")),
     "clinc150": Setting("150 intents on a frozen all-MiniLM-L6-v2. Out-of-scope queries are novel.", problems.clinc150),
@@ -65,16 +66,28 @@ SETTINGS = {
     "objects-vit": Setting(
         "OBJECTS on a frozen DINOv2-small at 112 pixels. " + IMAGENET_NOTE.format("part of its pretraining data"),
         partial(problems.frozen_objects, encoder=DEFAULT_ENCODERS["image"], side=112),
-        held_out=True,
+    ),
+    "open-objects": Setting(
+        "6 of CIFAR-10's classes, as bare DINOv2 embeddings.", partial(_open_embeddings, "objects-vit", 1)
     ),
     "imdb": Setting(
         "Whole reviews on a frozen all-MiniLM-L6-v2. Movie Review sentences are shifted, and CLINC150 queries novel.",
         problems.imdb,
         held_out=True,
     ),
-    "open-objects": Setting(
-        "6 of CIFAR-10's classes, as bare DINOv2 embeddings.",
-        partial(_open_embeddings, "objects-vit", 1),
+    "open-fashion": Setting(
+        "6 of FashionMNIST's classes, on a frozen DINOv2-small at 112 pixels.",
+        partial(problems.open_frozen, name="fashion", encoder=DEFAULT_ENCODERS["image"], side=112, seed=6),
+        held_out=True,
+    ),
+    "open-cifar100": Setting(
+        "60 of CIFAR-100's classes, with about ten training images each, on a frozen DINOv2-small at 112 pixels.",
+        partial(problems.open_frozen, name="cifar100", encoder=DEFAULT_ENCODERS["image"], side=112, seed=7),
+        held_out=True,
+    ),
+    "open-textures": Setting(
+        "6 of 10 classes of DTD's textures, on a frozen ResNet-18 at 128 pixels.",
+        partial(problems.open_frozen, name="textures", encoder=RESNET, side=128, seed=8),
         held_out=True,
     ),
     "open-spoken-digits": Setting(
