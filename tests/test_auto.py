@@ -257,5 +257,12 @@ def test_changed_sounds(length):
     random = np.random.default_rng(0)
     for old, new in zip(clips, restyle_sounds(clips, random, exclude=["speed"]), strict=True):
         assert new.samples.shape == old.samples.shape and np.abs(new.samples).max() <= 1
-    for old, new in zip(clips, sound_outliers(clips, random), strict=True):
+    for old, new in zip(clips, sound_outliers(clips, random, exclude=["static"]), strict=True):
         np.testing.assert_array_equal(np.sort(new.samples), np.sort(old.samples))
+
+
+def test_static_is_about_as_loud_as_the_sound_and_unrelated_to_it():
+    clips = [Clip(sound("hum", seed).astype(np.float32), 16_000) for seed in range(10)]
+    for old, new in zip(clips, sound_outliers(clips, np.random.default_rng(0), ["backwards", "shuffle"]), strict=True):
+        assert 0.8 < new.samples.std() / old.samples.std() <= 1 and new.samples.dtype == np.float32
+        assert abs(np.corrcoef(old.samples, new.samples)[0, 1]) < 0.1

@@ -126,7 +126,7 @@ def _sound_changer(exclude: Collection[str]) -> tuple[Changer | None, bool]:
         outliers[half:] = restyle_sounds(outliers[half:], random, exclude)
         return Items("audio", restyle_sounds(clips, random, exclude)), Items("audio", outliers)
 
-    return change if {*SOUND_OUTLIERS} - {*exclude} else None, bool(SOUND_STYLES.keys() - exclude)
+    return change if SOUND_OUTLIERS.keys() - exclude else None, bool(SOUND_STYLES.keys() - exclude)
 
 
 def _features(inputs: Inputs, model: View, at_once: int) -> Features:

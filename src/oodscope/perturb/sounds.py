@@ -1,4 +1,4 @@
-"""Changes to sound clips: of style, which keep the class, and of order, which do not."""
+"""Changes to sound clips: of style, which keep the class, and of content, which do not."""
 
 from collections.abc import Callable, Collection, Sequence
 
@@ -33,10 +33,30 @@ def loudness(samples: Array, random: Generator) -> Array:
     return samples * float(np.exp(random.uniform(-2, 1.5)))
 
 
+def backwards(samples: Array, random: Generator) -> Array:
+    return samples[::-1].copy()
+
+
+def shuffle(samples: Array, random: Generator) -> Array:
+    """Cut into five pieces, which change places."""
+    pieces = np.array_split(samples, 5)
+    return np.concatenate([pieces[index] for index in random.permutation(5)])
+
+
+def static(samples: Array, random: Generator) -> Array:
+    """Nothing but noise of a random timbre, as loud as the sound."""
+    hiss = timbre(random.normal(size=len(samples)), random)
+    loudest = np.abs(samples).max()
+    scaled: Array = hiss * samples.std() / np.sqrt(np.square(hiss).mean())
+    return scaled.clip(-loudest, loudest).astype(samples.dtype)
+
+
 SOUND_STYLES: dict[str, Callable[[Array, Generator], Array]] = {
     change.__name__: change for change in (speed, timbre, noise, loudness)
 }
-SOUND_OUTLIERS = ("backwards", "shuffle")
+SOUND_OUTLIERS: dict[str, Callable[[Array, Generator], Array]] = {
+    change.__name__: change for change in (backwards, shuffle, static)
+}
 
 
 def restyle_sounds(clips: Sequence[Clip], random: Generator, exclude: Collection[str] = ()) -> list[Clip]:
@@ -52,10 +72,9 @@ def restyle_sounds(clips: Sequence[Clip], random: Generator, exclude: Collection
 
 
 def sound_outliers(clips: Sequence[Clip], random: Generator, exclude: Collection[str] = ()) -> list[Clip]:
-    """Each played backwards, or cut into pieces that are shuffled. One of the two may be excluded."""
-    made, backwards = [], 0 if "backwards" in exclude else 1 if "shuffle" in exclude else 0.5
-    for samples, rate in clips:
-        pieces = np.array_split(samples, 5)
-        shuffled = np.concatenate([pieces[index] for index in random.permutation(5)])
-        made.append(Clip(samples[::-1].copy() if random.random() < backwards else shuffled, rate))
-    return made
+    """Each changed by one of the `SOUND_OUTLIERS` that are not excluded."""
+    kinds = [change for name, change in SOUND_OUTLIERS.items() if name not in exclude]
+    return [
+        Clip(kinds[random.integers(len(kinds))](samples, random) if len(samples) else samples, rate)
+        for samples, rate in clips
+    ]
