@@ -115,7 +115,7 @@ class Auto(Detector, name="auto", needs=Needs.LOGITS | Needs.EMBEDDING):
         for each in rejected:
             known, novel = (self._standard(rows)[:, voting] for rows in (ordinary_rows, tables[each]))
             weights, aurocs = reweighed(self.weights[voting], known, novel, each.synthetic)
-            if each.synthetic:  # they flatter a probe, and say little of what only inner layers see
+            if each.synthetic:  # such outliers flatter a probe, and say little of what only inner layers see
                 on_last_layer = torch.cat([self.places < 0, voting.new_zeros(probes)])
                 weights = without_outclassed(weights, aurocs, on_last_layer[voting])
             self.separations = torch.zeros_like(self.weights)
