@@ -175,5 +175,5 @@ def test_odd_sounds():
     empty = [Clip(ramp[:0], 8000)] * 10
     assert not any(len(each.samples) for each in restyle_sounds(sound_outliers(empty, random), random))
     assert min(each.samples.max() for each in restyle_sounds([Clip(ramp, 8000)] * 10, random)) > 100
-    for each in sound_outliers([Clip(ramp, 8000)] * 10, random, exclude=["shuffle"]):
+    for each in sound_outliers([Clip(ramp, 8000)] * 10, random, exclude=["shuffle", "static"]):
         np.testing.assert_array_equal(each.samples, ramp[::-1])
