@@ -10,7 +10,7 @@ import numpy as np
 from oodscope.arrays import Array
 from oodscope.metrics.intervals import Interval, Z, around_auroc
 from oodscope.storage import Json
-from oodscope.studies.benchmarks.scoring import Run
+from oodscope.studies.benchmarks.scoring import Run, Scores
 
 
 class Placements(NamedTuple):
@@ -57,32 +57,37 @@ class Standing:
     left_out: dict[str, str]
 
     def __post_init__(self) -> None:
-        self.auroc = {name: self._placements(name).mean for name in self.run.scores}
+        self._placements = {name: self._by_group(scores) for name, scores in self.run.scores.items()}
+        self.auroc = {name: each[""].mean for name, each in self._placements.items()}
         """The mean over the novel sets."""
 
-    def _placements(self, name: str, group: str = "") -> Placements:
-        scores, pool = self.run.scores[name], self.run.pool
-        novel = [values for each, values in scores.items() if each not in pool and each.startswith(group)]
-        return Placements.of(np.concatenate([scores[each] for each in pool]), novel)
+    def _by_group(self, scores: Scores) -> dict[str, Placements]:
+        """Of all novel sets, under no name, and of each group such as `near`."""
+        pool = np.concatenate([scores[name] for name in self.run.pool])
+        novel = {name: values for name, values in scores.items() if name not in self.run.pool}
+        groups = dict.fromkeys(["", *(name.partition("/")[0] for name in novel if "/" in name)])
+        return {
+            group: Placements.of(pool, [values for name, values in novel.items() if name.startswith(group)])
+            for group in groups
+        }
 
     def best(self, names: Sequence[str]) -> str | None:
         return max(names, key=self.auroc.__getitem__, default=None)
 
     def interval(self, name: str, group: str = "") -> Interval:
         """Of the mean over all novel sets, or over a group such as `near`."""
-        own = self._placements(name, group)
+        own = self._placements[name][group]
         return around_auroc(own.mean, own.variance, min(map(len, (own.pool, *own.novel))))
 
     def lead(self, name: str, other: str) -> tuple[float, Interval]:
         """How far one detector's AUROC is above another's."""
-        difference = self._placements(name).minus(self._placements(other))
+        difference = self._placements[name][""].minus(self._placements[other][""])
         reach = Z * math.sqrt(difference.variance)
         return difference.mean, Interval(difference.mean - reach, difference.mean + reach)
 
     def figures(self, name: str) -> Json:
         found: Json = {"auroc": self.auroc[name], "interval": self.interval(name), "peer": name in self.peers}
-        groups = dict.fromkeys(each.partition("/")[0] for each in self.run.scores[name] if "/" in each)
-        found["group_intervals"] = {group: self.interval(name, group) for group in groups}
+        found["group_intervals"] = {group: self.interval(name, group) for group in self._placements[name] if group}
         for protocol, ranked in self.run.protocols(name).items():
             sets = {novel: each.auroc for novel, each in ranked.sets.items()}
             found[protocol] = {"means": ranked.means, "auroc_by_set": sets}
